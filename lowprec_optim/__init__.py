@@ -1,0 +1,37 @@
+"""PyTorch optimizers that keep their moments in fp16 or bf16, with one scale per tensor.
+
+Only the names below, and `lowprec_optim.hf`, are public.
+"""
+
+from .checkpoint.names import paddle_names
+from .errors import CheckpointError
+from .optimizers.adafactor import Adafactor
+from .optimizers.adam import Adam, AdamW
+from .optimizers.export import master_weights, name_parameters, to_torch_state_dict
+from .optimizers.lion import Lion
+from .optimizers.muon import Muon
+from .optimizers.rmsprop import RMSprop
+from .optimizers.saving import load, save
+from .optimizers.scale_values import get_scale_value, set_scale_value
+from .optimizers.sgd import SGD
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adafactor",
+    "Adam",
+    "AdamW",
+    "CheckpointError",
+    "Lion",
+    "Muon",
+    "RMSprop",
+    "get_scale_value",
+    "load",
+    "master_weights",
+    "name_parameters",
+    "paddle_names",
+    "save",
+    "set_scale_value",
+    "to_torch_state_dict",
+]

@@ -1,0 +1,1 @@
+"""Running an element-wise rule over stored tensors: decode, rule, encode."""

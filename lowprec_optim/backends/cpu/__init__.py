@@ -1,0 +1,1 @@
+"""The `numba` backend: one fused, vectorised and threaded kernel for each program."""

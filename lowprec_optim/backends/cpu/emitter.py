@@ -1,0 +1,189 @@
+"""Symbols as LLVM instructions, on scalars and on explicit vectors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from ..tracing import COMPARISONS, Symbol
+
+I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
+TYPES = {
+    torch.bool: ir.IntType(1),
+    torch.int8: I8,
+    torch.int16: I16,
+    torch.int32: I32,
+    torch.float16: I16,
+    torch.bfloat16: I16,
+    torch.float32: ir.FloatType(),
+    torch.float64: ir.DoubleType(),
+}
+_INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
+
+
+def _lanes(value: ir.Value) -> int:
+    return int(value.type.count) if isinstance(value.type, ir.VectorType) else 1
+
+
+def _shaped(element: ir.Type, lanes: int) -> ir.Type:
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+class LLVMEmitter:
+    """An operation on a scalar and a vector spreads the scalar over the lanes."""
+
+    def __init__(self, builder: ir.IRBuilder, native_fp16: bool) -> None:
+        self.builder, self._native_fp16 = builder, native_fp16
+
+    def symbol(self, value: ir.Value, dtype: torch.dtype) -> Any:
+        return Symbol(self, value, dtype)
+
+    def constant(self, number: float, dtype: torch.dtype) -> ir.Value:
+        return TYPES[dtype](float(number) if dtype.is_floating_point else int(number))
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> ir.Value:
+        builder, source = self.builder, operands[-1].dtype
+        lanes = max(_lanes(operand.handle) for operand in operands)
+        values = [self.spread(operand.handle, lanes) for operand in operands]
+        result = _shaped(TYPES[dtype], lanes)
+        if op == "where":
+            return builder.select(*values)
+        if op == "bitcast":
+            return builder.bitcast(values[0], result)
+        if op == "convert":
+            return self._convert(operands[0], dtype, result)
+        if op == "sqrt":
+            return self.call(
+                "llvm.sqrt." + ("f32" if lanes == 1 else f"v{lanes}f32"), result, *values
+            )
+        if not source.is_floating_point:
+            if op in COMPARISONS:
+                return builder.icmp_signed(COMPARISONS[op], *values)
+            return getattr(builder, _INTEGER_OPS.get(op, op))(*values)
+        if op in COMPARISONS:
+            compare = builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered
+            return compare(COMPARISONS[op], *values)
+        return getattr(builder, f"f{op}")(*values)
+
+    def _convert(self, operand: Symbol, dtype: torch.dtype, result: ir.Type) -> ir.Value:
+        builder, value = self.builder, operand.handle
+        if torch.float16 in (dtype, operand.dtype):
+            narrowing = dtype == torch.float16
+            if not self._native_fp16:
+                bits = operand if narrowing else self.symbol(value, torch.int16)
+                return (_to_fp16 if narrowing else _from_fp16)(bits).handle
+            half = _shaped(ir.HalfType(), _lanes(value))
+            if narrowing:
+                return builder.bitcast(builder.fptrunc(value, half), result)
+            return builder.fpext(builder.bitcast(value, half), result)
+        if dtype.is_floating_point:
+            return builder.fptrunc(value, result)
+        return (builder.sext if dtype.itemsize > operand.dtype.itemsize else builder.trunc)(
+            value, result
+        )
+
+    def call(self, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
+        signature = ir.FunctionType(result, [value.type for value in values])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, values)
+
+    def spread(self, value: ir.Value, lanes: int) -> ir.Value:
+        if _lanes(value) == lanes:
+            return value
+        blank = ir.VectorType(value.type, lanes)(ir.Undefined)
+        first = self.builder.insert_element(blank, value, I32(0))
+        return self.builder.shuffle_vector(first, blank, ir.VectorType(I32, lanes)(None))
+
+    @contextmanager
+    def loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+        """A loop that LLVM leaves as it is: vectorising a tail would only slow compilation."""
+        builder, module = self.builder, self.builder.module
+        with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
+            yield index
+            last = builder.block
+        hints = [
+            module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]),
+            module.add_metadata([ir.MetaDataString(module, "llvm.loop.isvectorized"), I32(1)]),
+        ]
+        # A loop's node begins with itself.
+        node = ir.MDValue(module, [], name=str(len(module.metadata)))
+        node.operands = (node, *hints)
+        last.terminator.set_metadata("llvm.loop", node)
+
+    def allocate(self, count: int) -> ir.Value:
+        """Stack memory for some 32-bit values."""
+        memory = cgutils.alloca_once(self.builder, ir.ArrayType(I32, count))
+        memory.align = 64
+        return memory
+
+    def element(
+        self, array: ir.Value, index: ir.Value, element: ir.Type, lanes: int = 1
+    ) -> ir.Value:
+        """A pointer into an array, which is given as a pointer or as an address."""
+        cast = self.builder.inttoptr if array.type == I64 else self.builder.bitcast
+        pointer = self.builder.gep(cast(array, element.as_pointer()), [index])
+        return self.builder.bitcast(pointer, _shaped(element, lanes).as_pointer())
+
+    def load(self, array: ir.Value, index: ir.Value, dtype: torch.dtype, lanes: int = 1) -> Any:
+        pointer = self.element(array, index, TYPES[dtype], lanes)
+        return self.symbol(self.builder.load(pointer, align=1), dtype)
+
+    def store(self, array: ir.Value, index: ir.Value, value: Any, lanes: int = 1) -> None:
+        pointer = self.element(array, index, TYPES[value.dtype], lanes)
+        self.builder.store(self.spread(value.handle, lanes), pointer, align=1)
+
+    def prefetch(self, array: ir.Value, index: ir.Value, dtype: torch.dtype) -> None:
+        pointer = self.builder.bitcast(self.element(array, index, TYPES[dtype]), I8.as_pointer())
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+class Largest:
+    """A running maximum of fp32 sizes. It compares their bits, so NaN is the largest of all."""
+
+    def __init__(self, emitter: LLVMEmitter, lanes: int) -> None:
+        self._emitter, self._lanes = emitter, lanes
+        self._cells = {count: emitter.allocate(count) for count in (1, lanes)}
+        self.reset()
+
+    def reset(self) -> None:
+        for lanes, cell in self._cells.items():
+            self._emitter.store(cell, I64(0), self._emitter.symbol(I32(0), torch.int32), lanes)
+
+    def _load(self, lanes: int) -> Any:
+        return self._emitter.load(self._cells[lanes], I64(0), torch.int32, lanes)
+
+    def add(self, size: Any, lanes: int) -> None:
+        larger = self._load(lanes).maximum(size.view(torch.int32))
+        self._emitter.store(self._cells[lanes], I64(0), larger, lanes)
+
+    def value(self) -> Any:
+        name = f"llvm.vector.reduce.smax.v{self._lanes}i32"
+        across = self._emitter.call(name, I32, self._load(self._lanes).handle)
+        return self._emitter.symbol(across, torch.int32).maximum(self._load(1)).view(torch.float32)
+
+
+# For processors without fp16 conversions, where LLVM would call a library that is not loaded.
+_REBIAS = (127 - 15) << 23
+
+
+def _from_fp16(half: Symbol) -> Any:
+    bits = half.to(torch.int32)
+    size = (bits & 0x7FFF) * 2**13
+    wide = (size >= 0x7C00 << 13).where(size + 2 * _REBIAS, size + _REBIAS)
+    subnormal = (size + (_REBIAS + 2**23)).view(torch.float32) - 2.0**-14
+    wide = (size < 2**23).where(subnormal.view(torch.int32), wide)
+    return (wide | (bits & -(2**31))).view(torch.float32)
+
+
+def _to_fp16(value: Symbol) -> Any:
+    size = value.abs()
+    wide = size.view(torch.int32)
+    narrow = (size <= 65504.0).where(wide - _REBIAS, wide - 2 * _REBIAS)
+    narrow = (size < 2.0**-14).where(
+        (size + 2.0**-14).view(torch.int32) - (_REBIAS + 2**23), narrow
+    )
+    sign = value.view(torch.int32).bitwise_right_shift(16) & 0x8000
+    return (narrow.bitwise_right_shift(13) | sign).to(torch.int16)

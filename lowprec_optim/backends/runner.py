@@ -1,0 +1,120 @@
+"""Choosing a backend for each batch, and running batches as one step."""
+
+import importlib
+import os
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..storage import shards
+from .batch import Batch, Launch, Program
+from .torch_ops import TorchLaunch
+
+BACKENDS = ("auto", "torch", "numba", "triton")
+_MODULES = {"numba": ".cpu.launch", "triton": ".gpu.launch"}
+_FUSED = {"cpu": "numba", "cuda": "triton"}
+
+_Choice = tuple[str, Callable[[Batch], Launch]]
+
+
+def parse_backend(backend: object) -> str:
+    source = "backend"
+    if backend is None:
+        source = "LOWPREC_BACKEND"
+        backend = os.environ.get(source, "").strip() or "auto"
+    if not isinstance(backend, str) or backend.lower() not in BACKENDS:
+        choices = ", ".join(map(repr, BACKENDS))
+        raise ValueError(f"Invalid {source}: {backend!r}. Choose one of {choices}.")
+    return backend.lower()
+
+
+def addressable(tensor: Tensor) -> bool:
+    """Whether a tensor's elements are simply in memory, as a subclass's need not be."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back: between its two phases a buffer does not match its scale."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    frames = []
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
+
+
+class Runner:
+    """An optimizer's way to the backends."""
+
+    def __init__(self, backend: object) -> None:
+        self.backend = parse_backend(backend)
+        self.active: dict[torch.device, str] = {}
+        self._choices: dict[tuple[Program, torch.device], _Choice] = {}
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[type["Runner"], tuple[str]]:
+        return Runner, (self.backend,)
+
+    def choose(self, program: Program, device: torch.device) -> _Choice:
+        """The backend for a program, compiled. Raises if a named one cannot run."""
+        if choice := self._choices.get((program, device)):
+            return choice
+        name = _FUSED.get(device.type, "torch") if self.backend == "auto" else self.backend
+        choice = ("torch", TorchLaunch)
+        if name != "torch" and program.weight_dtype != torch.float64:
+            try:
+                module = importlib.import_module(_MODULES[name], __package__)
+                choice = (name, module.prepare(program, device))
+            except Exception as error:
+                self._cannot_use(name, device, error)
+        self._choices[program, device] = choice
+        return choice
+
+    def _cannot_use(self, name: str, device: torch.device, error: Exception) -> None:
+        problem = f"The {name!r} backend cannot run on {device}: {error}"
+        if self.backend != "auto":
+            raise RuntimeError(f"{problem}. Use backend='auto' or 'torch'.") from error
+        if name not in self._warned:
+            warnings.warn(
+                f"{problem}. Using the slower 'torch' backend.", RuntimeWarning, stacklevel=2
+            )
+            self._warned.add(name)
+
+    def prepare(self, batches: Sequence[Batch]) -> Callable[[], None]:
+        """Do all that can fail, changing nothing. The function that it returns takes the step."""
+        choices = [
+            self.choose(batch.program, batch.device)
+            if batch.addressable
+            else ("torch", TorchLaunch)
+            for batch in batches
+        ]
+        launches = [make(batch) for batch, (_, make) in zip(batches, choices, strict=True)]
+
+        def run() -> None:
+            shared, waiting = [], []
+            for batch, launch, (name, _) in zip(batches, launches, choices, strict=True):
+                if name != "torch" or batch.device not in self.active:
+                    self.active[batch.device] = name
+                peaks = launch.start()
+                if batch.process_groups and peaks is not None:
+                    shared.append((peaks, batch.process_groups))
+                    waiting.append(launch)
+                else:
+                    launch.finish()
+            shards.agree_on_peaks(shared)
+            for launch in waiting:
+                launch.finish()
+
+        return run

@@ -1,0 +1,113 @@
+"""A stand-in for tensors that turns element-wise torch code into a kernel's instructions.
+
+The rules and the codec are written once, for tensors. Called with `Symbol`s, each operation goes
+to an `Emitter` instead, reduced to the few primitives that it names.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+
+from ..storage import bits
+
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+class Emitter(Protocol):
+    def constant(self, number: float, dtype: torch.dtype) -> Any:
+        """The handle of a number."""
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: "Symbol") -> Any:
+        """The handle of a result of this dtype.
+
+        The operations are `COMPARISONS`, add, sub, mul, div, and, or, shr, sqrt, where, bitcast
+        and convert. Arithmetic is IEEE's: correctly rounded, never fused or reordered.
+        """
+
+
+def _binary(op: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
+    def method(self: "Symbol", other: Any) -> Any:
+        operands = (self, self._like(other))
+        if operands[1].dtype != self.dtype:
+            raise TypeError(f"A kernel cannot {op} {self.dtype} and {operands[1].dtype}.")
+        dtype = torch.bool if op in COMPARISONS else self.dtype
+        return self._apply(op, dtype, *(reversed(operands) if reflected else operands))
+
+    return method
+
+
+class Symbol:
+    """A value in a kernel. A bf16 one is held as the int16 of its bits."""
+
+    is_xla = False
+
+    def __init__(self, emitter: Emitter, handle: Any, dtype: torch.dtype) -> None:
+        self.emitter, self.handle, self.dtype = emitter, handle, dtype
+
+    def _apply(self, op: str, dtype: torch.dtype, *operands: "Symbol") -> Any:
+        return Symbol(self.emitter, self.emitter.apply(op, dtype, *operands), dtype)
+
+    def _like(self, value: Any, dtype: torch.dtype | None = None) -> "Symbol":
+        if isinstance(value, Symbol):
+            return value
+        dtype = dtype or self.dtype
+        return Symbol(self.emitter, self.emitter.constant(value, dtype), dtype)
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", reflected=True)
+    __and__, __or__, bitwise_right_shift = _binary("and"), _binary("or"), _binary("shr")
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+
+    def __bool__(self) -> bool:
+        raise TypeError("A rule cannot branch on a value. Use torch.where, or a flag.")
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def sqrt(self) -> Any:
+        return self._apply("sqrt", self.dtype, self)
+
+    def abs(self) -> Any:
+        return (self.view(torch.int32) & bits.MAGNITUDE).view(self.dtype)
+
+    def where(self, yes: Any, no: Any) -> Any:
+        """`torch.where(self, yes, no)`."""
+        typed = [value.dtype for value in (yes, no) if isinstance(value, Symbol)]
+        dtype = typed[0] if typed else torch.float32
+        return self._apply("where", dtype, self, self._like(yes, dtype), self._like(no, dtype))
+
+    def clamp(self, min: float | None = None, max: float | None = None) -> Any:
+        value = self if min is None else (self < min).where(min, self)
+        return value if max is None else (value > max).where(max, value)
+
+    def maximum(self, other: Any) -> Any:
+        """As in torch, NaN wins."""
+        larger = self > other
+        return (larger | (self != self) if self.dtype.is_floating_point else larger).where(
+            self, other
+        )
+
+    def view(self, dtype: torch.dtype) -> Any:
+        return self._apply("bitcast", dtype, self)
+
+    def to(self, dtype: torch.dtype) -> Any:
+        """A cast. To fp16 or bf16 only of values that were rounded to it before."""
+        if dtype == self.dtype:
+            return self
+        if self.dtype == torch.bfloat16:
+            wide = Symbol(self.emitter, self.handle, torch.int16).to(torch.int32)
+            return (wide * 2**16).view(torch.float32).to(dtype)
+        if dtype == torch.bfloat16:
+            top = self.view(torch.int32).bitwise_right_shift(16).to(torch.int16)
+            return Symbol(self.emitter, top.handle, dtype)
+        return self._apply("convert", dtype, self)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return getattr(cls, function.__name__)(*args, **(kwargs or {}))

@@ -1,0 +1,67 @@
+"""The checks on single values that every source shares."""
+
+import math
+import numbers
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..storage import shards
+from ..storage.formats import DTYPE_NAMES, LOW_DTYPES
+from .model import Entry, Moment
+
+_FP32 = torch.finfo(torch.float32)
+
+
+def number(key: str, value: object) -> float:
+    """A real number, given as one or as an array of one."""
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+        value = (shards.local(value) if isinstance(value, Tensor) else value).tolist()
+        while isinstance(value, list):
+            (value,) = value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise CheckpointError(f"{key!r} should be one number, not {value!r:.80}.")
+    return value  # type: ignore[return-value]
+
+
+def step(key: str, value: object) -> int:
+    count = number(key, value)
+    if not 0 <= count < 2**62 or count != int(count):
+        raise CheckpointError(f"{key!r} should be a count of steps, not {count!r}.")
+    return int(count)
+
+
+def scale(key: str, value: object) -> float:
+    """A scale, rounded to fp32."""
+    given = number(key, value)
+    if not (-_FP32.max <= given <= 0 or _FP32.smallest_normal <= given <= _FP32.max):
+        raise CheckpointError(
+            f"{key!r} is {given!r}. A scale lies in fp32's range, {_FP32.smallest_normal:.3g} to "
+            f"{_FP32.max:.3g}, or is <= 0 for an unscaled buffer."
+        )
+    return float(np.float32(given))
+
+
+def stays_finite(key: str, moment: Moment) -> None:
+    """Refuse a scale under which a finite element would decode as infinite."""
+
+    def overflows(stored: float) -> bool:
+        return (stored * stored if moment.root else stored) / moment.scale > _FP32.max
+
+    dtype = moment.source.dtype
+    if moment.scale <= 0 or (moment.scale == 1 and dtype.itemsize > 2):
+        return
+    if overflows(torch.finfo(dtype).max) and overflows(moment.read().peak()):
+        raise CheckpointError(f"{key!r} is {moment.scale!r}, which would make the moment infinite.")
+
+
+def dtypes(entry: Entry) -> None:
+    for source in (moment.source for moment in entry.moments.values()):
+        if source.dtype not in DTYPE_NAMES:
+            raise CheckpointError(
+                f"{source.key!r} is {source.dtype}, which no moment is stored in."
+            )
+    if entry.low and entry.low.dtype not in LOW_DTYPES.values():
+        raise CheckpointError(f"{entry.low.key!r} is {entry.low.dtype}: it was cast on the way.")

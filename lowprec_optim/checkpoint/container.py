@@ -1,0 +1,112 @@
+"""Safetensors files, one tensor at a time.
+
+The safetensors library reads them. It writes only from tensors that are all in host memory at
+once, which sharded and GPU state need not fit into, so writing is done here.
+"""
+
+import json
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import CheckpointError
+from .atomic import PathLike
+from .model import Source
+
+MAX_HEADER_BYTES = 64 * 2**20
+
+_DTYPES = {
+    "F64": torch.float64,
+    "I64": torch.int64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    flat = tensor.cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def checksum(source: Source, data: NDArray[np.uint8]) -> str:
+    """XXH3-64 of a tensor's dtype, shape and bytes, as 16 hex digits."""
+    digest = xxhash.xxh3_64(f"{_CODES[source.dtype]}{list(source.shape)}".encode())
+    digest.update(data.data)
+    return digest.hexdigest()
+
+
+def in_file_order(sources: Sequence[Source]) -> list[Source]:
+    """Widest first, so that each tensor is aligned. Equal widths keep their order."""
+    return sorted(sources, key=lambda source: -source.dtype.itemsize)
+
+
+def write_header(stream: BinaryIO, sources: Sequence[Source]) -> None:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, shape, dtype, *_ in sources:
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER_BYTES:
+        raise CheckpointError(f"The header would pass the limit of {MAX_HEADER_BYTES} bytes.")
+    stream.write(len(text).to_bytes(8, "little") + text)
+
+
+def open_tensors(path: PathLike) -> dict[str, Source | None]:
+    """The tensors of a file, unread; None for those of a dtype that we never write.
+
+    The file stays open for as long as they are in use, so replacing it does not disturb them.
+    """
+    name = os.fspath(path)
+    with open(name, "rb") as stream:
+        start = stream.read(9)
+    if start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{"):
+        raise CheckpointError(
+            f"{name!r} is not a safetensors file. If torch.save wrote it, use "
+            "optimizer.load_state_dict(torch.load(path))."
+        )
+    if (length := int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"{name!r} is damaged or not a safetensors file: its header claims {length} bytes, "
+            f"and the limit is {MAX_HEADER_BYTES}."
+        )
+    try:
+        file = safe_open(name, "pt", backend="pread")
+    except SafetensorError as error:
+        raise CheckpointError(
+            f"{name!r} is cut short, damaged or not a safetensors file: {str(error)!r:.300}"
+        ) from None
+
+    def read(key: str) -> Tensor:
+        try:
+            with torch.device("cpu"):
+                tensor: Tensor = file.get_tensor(key)
+        except (SafetensorError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+            raise CheckpointError(
+                f"{key!r} cannot be read from {name!r}: {str(error)!r:.300}"
+            ) from None
+        return tensor
+
+    tensors: dict[str, Source | None] = {}
+    for key in file.offset_keys():
+        outline = file.get_slice(key)
+        dtype = _DTYPES.get(outline.get_dtype())
+        tensors[key] = (
+            Source(key, tuple(outline.get_shape()), dtype, partial(read, key)) if dtype else None
+        )
+    return tensors

@@ -1,0 +1,56 @@
+"""Which of a checkpoint's parameters and groups belong to which of an optimizer's."""
+
+from collections.abc import Sequence
+
+from ..errors import CheckpointError
+from ..rules.base import Group
+from . import names
+from .model import Checkpoint
+
+
+def _check_count(checkpoint: Checkpoint, groups: Sequence[Group]) -> None:
+    saved, own = ([len(group["params"]) for group in side] for side in (checkpoint.groups, groups))
+    if saved != own:
+        raise CheckpointError(
+            f"'param_groups' has groups of {saved} parameters, but the optimizer has {own}."
+        )
+
+
+def by_position(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
+    _check_count(checkpoint, groups)
+    return checkpoint
+
+
+def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
+    """The checkpoint in the order of the optimizer's groups; by position if either has no names."""
+    if not checkpoint.named or not all("param_names" in group for group in groups):
+        return by_position(checkpoint, groups)
+    own, saved = names.of_groups(groups), checkpoint.names
+    if set(own) != set(saved):
+        own, saved = (
+            names.unique([names.unwrapped(name) for name in side]) for side in (own, saved)
+        )
+    if missing := sorted(set(own) - set(saved)):
+        raise CheckpointError(
+            f"The checkpoint has no parameter {missing[0]!r} ({len(missing)} missing)."
+        )
+    if extra := sorted(set(saved) - set(own)):
+        raise CheckpointError(
+            f"The optimizer has no parameter {extra[0]!r} ({len(extra)} left over)."
+        )
+    position_of = {name: position for position, name in enumerate(saved)}
+    order = [position_of[name] for name in own]
+    unused, matched, first = list(checkpoint.groups), [], 0
+    for index, group in enumerate(groups):
+        positions = range(first, first + len(group["params"]))
+        members = {order[position] for position in positions}
+        found = next((i for i, each in enumerate(unused) if set(each["params"]) == members), None)
+        if found is None:
+            raise CheckpointError(
+                f"'param_groups' has no group with the parameters of the optimizer's group {index}."
+            )
+        matched.append({**unused.pop(found), "params": list(positions)})
+        first = positions.stop
+    return Checkpoint(
+        matched, [checkpoint.names[i] for i in order], [checkpoint.entries[i] for i in order]
+    )

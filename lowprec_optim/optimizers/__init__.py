@@ -1,0 +1,1 @@
+"""The optimizer classes, and the functions that take one."""

@@ -1,0 +1,113 @@
+"""Adam and AdamW."""
+
+from typing import ClassVar
+
+from torch import Tensor
+from torch.optim import Adam as TorchAdam
+from torch.optim.optimizer import ParamsT
+
+from ..rules import adam
+from ..rules.base import Group
+from .base import Optimizer
+from .settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, stock_defaults
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam`, with a choice of how its moments are stored.
+
+    Args:
+        moment_dtype: "fp16", "bf16" or "fp32". Unset: `LOWPREC_MOMENT_DTYPE`, then
+            `xpu_adamw_moment_dtype`, then the weight's own dtype.
+        second_moment: "root" stores its square root, "linear" the moment. Unset: root for fp16.
+        extra_weight_bits: 8 or 16 keeps that many more bits of each bf16 weight. Unset or 0:
+            updates to 16-bit weights are dithered.
+        backend: "auto", "torch", "numba" or "triton". Unset: `LOWPREC_BACKEND`, then "auto".
+
+    The first three are valid in a param group too. `foreach` and `fused` change nothing.
+    """
+
+    _algorithm = adam.ALGORITHM
+    _rule = adam.rule
+    _variables = (VARIABLE, PADDLE_VARIABLE)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        moment_dtype: MomentDtype = None,
+        second_moment: str | None = None,
+        extra_weight_bits: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        defaults = stock_defaults(
+            TorchAdam,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
+        super().__init__(
+            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
+        )
+
+
+class AdamW(Adam):
+    """`torch.optim.AdamW`, with the storage options of `Adam`."""
+
+    _fixed: ClassVar[Group] = {"decoupled_weight_decay": True}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        moment_dtype: MomentDtype = None,
+        second_moment: str | None = None,
+        extra_weight_bits: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__(
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            moment_dtype=moment_dtype,
+            second_moment=second_moment,
+            extra_weight_bits=extra_weight_bits,
+            backend=backend,
+        )

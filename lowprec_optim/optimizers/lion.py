@@ -1,0 +1,37 @@
+"""Lion."""
+
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from ..rules import lion
+from .base import Optimizer
+from .settings import MomentDtype, check_range
+
+
+class Lion(Optimizer):
+    """`lion_pytorch.Lion`, with the storage options of `Adam`."""
+
+    _algorithm = lion.ALGORITHM
+    _rule = lion.rule
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        *,
+        moment_dtype: MomentDtype = None,
+        second_moment: str | None = None,
+        extra_weight_bits: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        check_range("learning rate", lr)
+        check_range("weight_decay value", weight_decay)
+        beta1, beta2 = betas
+        check_range("beta parameter at index 0", beta1, 1.0)
+        check_range("beta parameter at index 1", beta2, 1.0)
+        defaults = {"lr": lr, "betas": (beta1, beta2), "weight_decay": weight_decay}
+        super().__init__(
+            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
+        )

@@ -1,0 +1,77 @@
+"""Muon."""
+
+from torch import Tensor
+from torch.optim import Muon as TorchMuon
+from torch.optim.optimizer import ParamsT
+
+from ..rules import muon
+from ..rules.base import Group, Rule
+from ..rules.sgd import descend
+from .settings import MomentDtype, stock_defaults
+from .staged import Staged
+from .work import Item
+
+
+class Muon(Staged):
+    """`torch.optim.Muon`, with the storage options of `Adam`."""
+
+    _algorithm = muon.ALGORITHM
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        moment_dtype: MomentDtype = None,
+        second_moment: str | None = None,
+        extra_weight_bits: int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        defaults = stock_defaults(
+            TorchMuon,
+            lr=lr,
+            weight_decay=weight_decay,
+            momentum=momentum,
+            nesterov=nesterov,
+            ns_coefficients=ns_coefficients,
+            eps=eps,
+            ns_steps=ns_steps,
+            adjust_lr_fn=adjust_lr_fn,
+        )
+        super().__init__(
+            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
+        )
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        if group["ns_steps"] >= 100:
+            raise ValueError("Number of steps must be less than 100 for computational efficiency")
+        if len(group["ns_coefficients"]) != 3:
+            raise ValueError("Coefficients must be a tuple of exactly 3 values")
+        if group["adjust_lr_fn"] not in muon.LR_ADJUSTMENTS:
+            raise ValueError(
+                f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r}. "
+                f"Choose from {muon.LR_ADJUSTMENTS}."
+            )
+        for param in group["params"]:
+            if param.ndim != 2:
+                raise ValueError(
+                    "Muon only supports 2D parameters whereas we found a parameter with size: "
+                    f"{param.size()}"
+                )
+
+    def _update(self, item: Item, grad: Tensor) -> None:
+        group, change = item.group, self._scratch(item)
+        rule = Rule(muon.accumulate, (1 - float(group["momentum"]),), (bool(group["nesterov"]),))
+        self._apply(rule, item, grad, "moment1", out=change)
+        change = change.bfloat16()
+        change = muon.orthogonalize(change, group)
+        decay = float(group["lr"]) * float(group["weight_decay"])
+        self._apply(Rule(descend, (muon.adjusted_lr(group, grad.shape), decay)), item, change)

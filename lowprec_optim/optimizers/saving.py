@@ -1,0 +1,20 @@
+"""Saving an optimizer to safetensors, and loading it."""
+
+import torch
+
+from ..checkpoint import files, matching
+from ..checkpoint.atomic import PathLike
+from .wrappers import ours
+
+
+def save(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
+    """Write an optimizer's state and settings to one safetensors file, atomically."""
+    files.write(ours(optimizer)._checkpoint(), path)
+
+
+def load(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
+    """Load a file from `save`: by name if both sides have names, else by position.
+
+    Raises `CheckpointError`, and changes nothing, if the file is damaged or does not fit.
+    """
+    ours(optimizer)._restore(files.read(path), matching.by_name)

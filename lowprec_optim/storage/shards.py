@@ -1,0 +1,85 @@
+"""Sharded tensors. Everything here passes plain tensors through."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def is_dtensor(tensor: object) -> bool:
+    # The module is slow to import, and no DTensor exists before someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part. Not a copy."""
+    part: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return part
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. A collective, if it is sharded."""
+    gathered: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
+    return gathered
+
+
+def process_groups(tensor: Any) -> tuple[Any, ...]:
+    """One process group for each mesh dimension that the tensor is split along."""
+    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return ()
+    mesh = tensor.device_mesh
+    return tuple(
+        mesh.get_group(dim)
+        for dim, placement in enumerate(tensor.placements)
+        if not placement.is_replicate() and mesh.size(dim) > 1
+    )
+
+
+def same_sharding(a: Any, b: Any) -> bool:
+    if not (is_dtensor(a) and is_dtensor(b)):
+        return is_dtensor(a) == is_dtensor(b)
+    return bool(a.placements == b.placements and a.device_mesh == b.device_mesh)
+
+
+def part_like(tensor: Any, model: Any) -> Tensor:
+    """The part of `tensor` that matches this rank's part of `model`."""
+    if same_sharding(tensor, model):
+        return local(tensor)
+    if not is_dtensor(model):
+        return whole(tensor)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = model.device_mesh, model.placements
+    if is_dtensor(tensor) and tensor.device_mesh == mesh:
+        return local(tensor.redistribute(mesh, placements))
+    return local(distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None))
+
+
+def wrap_like(part: Tensor, model: Any) -> Tensor:
+    """The tensor, sharded as `model` is, of which this rank holds `part`."""
+    if not is_dtensor(model):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def agree_on_peaks(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
+    """Replace finite peaks by their maximum over their process groups, in one call per group."""
+    shared: dict[Any, list[Tensor]] = {}
+    for tensor, groups in peaks:
+        for group in groups:
+            shared.setdefault(group, []).append(tensor)
+    for group, tensors in shared.items():
+        # Shards that are offloaded to the CPU may have a group that runs only on the GPU.
+        device = "cuda" if dist.get_backend(group) == "nccl" else tensors[0].device
+        merged = torch.cat([tensor.flatten().to(device) for tensor in tensors])
+        dist.all_reduce(merged, dist.ReduceOp.MAX, group=group)
+        for tensor, part in zip(tensors, merged.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
