@@ -58,7 +58,7 @@ class Optimizer(Stateful):
             super().add_param_group(param_group)
         finally:
             self.param_groups[:] = others
-        settings.complete(param_group, self.defaults)
+        settings.complete(param_group, self.defaults, type(self).__name__)
         self._check_group(param_group)
         if not {p for group in others for p in group["params"]}.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
@@ -121,11 +121,11 @@ class Optimizer(Stateful):
         for param in params:
             if (grad := param.grad) is None:
                 continue
-            work.check_grad(param, grad)
             if (layout := layouts.get(kind := (param.dtype, param.ndim))) is None:
-                settings.check_dtype(param)
+                settings.check_dtype(param, type(self).__name__, RuntimeError)
                 needed = self._algorithm.moments(group, param.ndim)
                 layout = layouts[kind] = layout_of(needed, options, param.dtype)
+            work.check_grad(param, grad)
             state, fresh = self.state.get(param, {}), False
             if not layout.describes(state, param):
                 work.check_param(param, layout)

@@ -58,16 +58,16 @@ def check_supported(group: Group) -> None:
         raise ValueError("backend is an argument of the optimizer, not of a param group.")
 
 
-def check_dtype(param: Tensor) -> None:
+def check_dtype(param: Tensor, optimizer: str, error: type[Exception] = ValueError) -> None:
     if param.dtype not in DTYPE_NAMES:
-        kind = "complex parameters" if param.is_complex() else "this dtype"
-        raise ValueError(
-            f"lowprec_optim does not support {kind}: a parameter is {param.dtype}, "
-            "and must be fp32, bf16, fp16 or fp64."
+        kind = "complex" if param.is_complex() else param.dtype
+        raise error(
+            f"lowprec_optim's {optimizer} does not support {kind} parameters, only fp32, bf16, "
+            "fp16 and fp64."
         )
 
 
-def complete(group: dict[str, Any], defaults: Group) -> None:
+def complete(group: dict[str, Any], defaults: Group, optimizer: str) -> None:
     """Check a new group, and give it its storage options in their canonical form."""
     check_supported(group)
     for option, value in Options.of(group)._asdict().items():
@@ -75,7 +75,7 @@ def complete(group: dict[str, Any], defaults: Group) -> None:
     options = Options.of(group)
     for param in group["params"]:
         if param.requires_grad:
-            check_dtype(param)
+            check_dtype(param, optimizer)
             options.low_dtype(param.dtype)
 
 

@@ -1,0 +1,286 @@
+"""What a kernel that works through pointers can get wrong."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import lowprec_optim as lp
+from lowprec_optim.backends.cpu import threads
+from lowprec_optim.storage import chunks
+
+from .family import every_elementwise, every_optimizer
+from .helpers import (
+    Target,
+    assert_same,
+    error,
+    moments,
+    params_of,
+    randn,
+    run_python,
+    step,
+    train,
+    weights,
+)
+
+VIEWS = {
+    "plain": lambda t: t,
+    "transposed": lambda t: t.transpose(0, 3).contiguous().transpose(0, 3),
+    "channels_last": lambda t: t.contiguous(memory_format=torch.channels_last),
+    "sliced": lambda t: t.repeat_interleave(2, dim=3)[..., ::2],
+    "offset": lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape),
+}
+
+
+@pytest.fixture
+def eager(target):
+    if target.device == "xla":
+        pytest.skip("XLA tensors have no strides or pointers")
+    return target
+
+
+@pytest.mark.parametrize("weight_view", VIEWS)
+@pytest.mark.parametrize("grad_view", [*VIEWS, "expanded"])
+def test_any_layouts(eager, weight_view, grad_view, tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "limit", lambda _: 50)
+    (start,) = randn([(3, 4, 5, 6)])
+    p = VIEWS[weight_view](start.to(eager.device, copy=True)).detach().requires_grad_()
+    opt = lp.AdamW([p], lr=0.1, moment_dtype="fp16", backend=eager.backend)
+    stock = torch.optim.AdamW([start.clone().requires_grad_()], lr=0.1)
+    for number in range(3):
+        grad = randn([start.shape], number)[0].to(eager.device)
+        p.grad = (
+            grad[:1].expand(3, -1, -1, -1) if grad_view == "expanded" else VIEWS[grad_view](grad)
+        )
+        opt.step()
+        step(stock, [p.grad])
+        lp.save(opt, tmp_path / "f")
+        lp.load(opt, tmp_path / "f")
+    torch.testing.assert_close(weights(opt), weights(stock), rtol=0, atol=1e-3)
+    assert error(moments(opt)["moment1"], stock.state_dict()["state"][0]["exp_avg"]) < 2e-3
+
+
+@every_optimizer
+def test_empty_tensors_anywhere(case, target, tmp_path):
+    shapes = [(0, 3), *case.shapes[:2], (4, 0), *case.shapes[2:], (0, 0)]
+    start = randn(shapes)
+    opt = target.build(case.cls, start, **case.options, moment_dtype="fp16")
+    plain = target.build(
+        case.cls, [t for t in start if t.numel()], **case.options, moment_dtype="fp16"
+    )
+    for number in range(2):
+        step(opt, randn(shapes, number))
+        step(plain, [g for g in randn(shapes, number) if g.numel()])
+        lp.save(opt, tmp_path / "f")
+        lp.load(opt, tmp_path / "f")
+    assert torch.equal(weights(opt), weights(plain))
+
+
+@pytest.mark.parametrize(
+    ("weight", "grad"),
+    [
+        (torch.float32, torch.bfloat16),
+        (torch.bfloat16, torch.float32),
+        (torch.float32, torch.float64),
+    ],
+)
+def test_gradients_of_another_dtype(eager, weight, grad):
+    opt = eager.build(lp.SGD, [torch.zeros(20)], weight, lr=1.0, momentum=0.5, moment_dtype="fp32")
+    (p,) = params_of(opt)
+    values = torch.randn(20).to(grad)
+    if hasattr(p, "grad_dtype"):
+        p.grad_dtype = None
+    p.grad = torch.zeros_like(p)
+    p.grad.data = values.to(eager.device)
+    opt.step()
+    assert torch.equal(moments(opt)["moment1"], values.float())
+
+
+@every_optimizer
+def test_a_step_leaves_gradients_and_the_rng_alone(case, target):
+    opt, grads = case.build(target, moment_dtype="fp16"), randn(case.shapes)
+    before = torch.get_rng_state()
+    step(opt, grads)
+    assert torch.equal(torch.get_rng_state(), before)
+    torch.testing.assert_close([p.grad.cpu() for p in params_of(opt)], grads, rtol=0, atol=0)
+
+
+@every_optimizer
+def test_autograd_notices_the_step(case, eager):
+    opt = case.build(eager, moment_dtype="fp16")
+    loss = params_of(opt)[0].square().sum()
+    train(opt, 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_replaced_tensors_are_noticed(eager):
+    opt, expected = (
+        train(eager.build(lp.AdamW, randn([(50,)]), moment_dtype="fp16"), 2) for _ in "ab"
+    )
+    (p,) = params_of(opt)
+    old = p.detach()
+    kept, p.data = old.clone(), old.clone()
+    opt.state[p] = {key: value.clone() for key, value in opt.state[p].items()}
+    train(opt, 1)
+    new = p.detach().clone().requires_grad_()
+    opt.param_groups[0]["params"], opt.state[new] = [new], opt.state.pop(p)
+    assert_same(train(opt, 1), train(train(expected, 1), 1))
+    assert torch.equal(old, kept)
+    new.data = torch.zeros(60, device=eager.device)
+    with pytest.raises(RuntimeError, match="does not fit"):
+        opt.step()
+    with pytest.raises(ValueError, match="shape"):
+        train(opt, 1)
+
+
+def test_freed_storage_is_refused():
+    opt = train(lp.AdamW([torch.ones(9, requires_grad=True)], backend="numba"), 1)
+    params_of(opt)[0].grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        opt.step()
+
+
+def test_parameters_that_share_memory_both_step(eager):
+    memory = torch.zeros(70_000, device=eager.device)
+    opt = lp.SGD(
+        [torch.nn.Parameter(memory), torch.nn.Parameter(memory[5:])], lr=1.0, backend=eager.backend
+    )
+    for _ in range(3):
+        step(opt, [torch.ones(70_000), torch.ones(69_995)])
+    assert (memory[5:] == -6).all()
+
+
+def spiky_run(case, target, size=150_001):
+    opt = target.build(
+        case.cls, randn([(size,), (7,)]), torch.bfloat16, **case.options, moment_dtype="fp16"
+    )
+    for number in range(4):
+        grads = randn([(size,), (7,)], number)
+        grads[0][number * size // 4] *= 1e3**number
+        step(opt, grads)
+    return opt
+
+
+@every_elementwise
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_thread_counts_give_the_same_bits(case, backend):
+    runs = []
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        runs.append(spiky_run(case, Target(backend, "cpu")))
+        assert torch.get_num_threads() == count
+    assert_same(*runs)
+
+
+@every_elementwise
+def test_backends_agree(case, target):
+    ours, reference = (spiky_run(case, each, 9001) for each in (target, Target("torch", "cpu")))
+    assert error(weights(ours), weights(reference)) < 2**-8
+    for a, b in zip(moments(ours).values(), moments(reference).values(), strict=True):
+        assert error(a, b) < 2**-9
+
+
+def big_run():
+    return train(lp.AdamW([torch.ones(200_000, requires_grad=True)], moment_dtype="fp16"), 5)
+
+
+def test_threads_without_openmp(monkeypatch):
+    torch.set_num_threads(3)
+    expected = big_run()
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    assert_same(big_run(), expected)
+
+
+def test_two_optimizers_in_two_threads():
+    results = []
+    workers = [threading.Thread(target=lambda: results.append(big_run())) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    expected = big_run()
+    for worker in workers:
+        worker.join()
+    assert len(results) == 2
+    for opt in results:
+        assert_same(opt, expected)
+
+
+def test_forked_data_loader_workers():
+    expected = weights(big_run())
+    loader = torch.utils.data.DataLoader(
+        range(2),
+        num_workers=1,
+        collate_fn=lambda _: weights(big_run()),
+        multiprocessing_context="fork",
+        timeout=120,
+    )
+    assert [torch.equal(result, expected) for result in loader] == [True, True]
+
+
+def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
+    opt, expected = (
+        lp.AdamW([torch.ones(99, requires_grad=True)], moment_dtype="fp16") for _ in "ab"
+    )
+    train(expected, 1)
+    run = threads.run
+    monkeypatch.setattr(
+        threads, "run", lambda *args: (run(*args), os.kill(os.getpid(), signal.SIGINT))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        train(opt, 1)
+    assert_same(opt, expected)
+
+
+PROBE = """
+    import sys, torch, lowprec_optim as lp
+    from tests.helpers import assert_same, step
+    torch.set_num_threads(1)
+    halves = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16)
+    for cls, options in ((lp.SGD, {"momentum": 0.5}), (lp.Lion, {})):
+        runs = [cls([halves.clone().requires_grad_()], backend=b, **options) for b in ("numba", "torch")]
+        for opt in runs:
+            step(opt, [halves[1:31745:31].repeat(64)])
+        assert_same(*runs)
+    assert torch.get_num_threads() == 1
+"""
+
+
+def test_the_disk_cache_tells_rules_apart_and_may_be_damaged(tmp_path):
+    def run():
+        result = run_python(PROBE, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1")
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert run().count("data saved") == 2
+    assert run().count("data loaded") == 2
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(b"damaged")
+    run()
+
+
+def test_a_processor_without_f16c_and_no_place_for_the_cache():
+    # The only locator left needs NUMBA_CACHE_DIR, as when no folder is writable.
+    result = run_python(
+        PROBE,
+        NUMBA_CPU_NAME="generic",
+        NUMBA_CACHE_DIR="",
+        NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator",
+        NUMBA_DEBUG_CACHE="1",
+    )
+    assert result.returncode == 0, result.stderr
+    assert "data saved" not in result.stdout
+
+
+def test_more_than_2_to_the_31_elements():
+    """The gradient is untouched zero pages but for its ends, so this takes 4 GB."""
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30:
+        pytest.skip("needs 12 GB of memory")
+    size = 2**31 + 1003
+    p = torch.zeros(size, dtype=torch.bfloat16, requires_grad=True)
+    p.grad = torch.from_numpy(np.zeros(size, np.int16)).view(torch.bfloat16)
+    p.grad[:2000] = p.grad[-2000:] = 1
+    lp.SGD([p], lr=0.5, backend="numba").step()
+    assert (p[:2000] == -0.5).all() and (p[-2000:] == -0.5).all() and not p[-9000:-2000].any()
