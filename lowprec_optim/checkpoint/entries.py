@@ -49,8 +49,12 @@ def fetch_scalars(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return copies
 
 
+def _source(key: str, value: object) -> Source:
+    return value._replace(key=key) if isinstance(value, Source) else Source.of(key, value)
+
+
 def read(name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group) -> Entry | None:
-    """The entry of a state, or None if it is empty."""
+    """The entry of a state, or None if it is empty. A `Source` may stand for a buffer."""
     state = {key: value for key, value in state.items() if value is not None}
     if not state:
         return None
@@ -65,11 +69,11 @@ def read(name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
     entry = Entry(checks.step(f"{name}_step", state.get(STEP, 0)))
     for moment, stock_key in algorithm.stock_keys.items():
         if stock_key in state:
-            entry.moments[moment] = Moment(Source.of(f"{name}.{stock_key}", state[stock_key]))
+            entry.moments[moment] = Moment(_source(f"{name}.{stock_key}", state[stock_key]))
         elif found := _read_moment(name, moment, state):
             entry.moments[moment] = found
     if LOW in state:
-        entry.low = Source.of(names.buffer_key(name, LOW), state[LOW])
+        entry.low = _source(names.buffer_key(name, LOW), state[LOW])
     for key, stock_key in algorithm.scalars.items():
         if (value := state.get(stock_key if is_stock else key)) is not None:
             value = (
@@ -77,7 +81,7 @@ def read(name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
                 if isinstance(value, Tensor)
                 else torch.tensor(checks.number(name + key, value))
             )
-            entry.scalars[key] = Source.of(name + key, value)
+            entry.scalars[key] = _source(name + key, value)
     checks.dtypes(entry)
     if STAMP in state:
         stamp = Stamp.unpack(checks.step(name + STAMP, state[STAMP]))
@@ -102,7 +106,7 @@ def _read_moment(name: str, moment: str, state: Mapping[str, Any]) -> Moment | N
         raise CheckpointError(
             f"{names.buffer_key(name, moment)!r} is missing, though its scale is there."
         )
-    source = Source.of(names.buffer_key(name, keys[0]), state[keys[0]])
+    source = _source(names.buffer_key(name, keys[0]), state[keys[0]])
     return Moment(source, checks.scale(scale_key, scale), root=keys[0] != moment)
 
 
