@@ -3,6 +3,7 @@
 Only the names below, and `lowprec_optim.hf`, are public.
 """
 
+from .checkpoint.converting import convert
 from .checkpoint.names import paddle_names
 from .errors import CheckpointError
 from .optimizers.adafactor import Adafactor
@@ -10,10 +11,13 @@ from .optimizers.adam import Adam, AdamW
 from .optimizers.export import master_weights, name_parameters, to_torch_state_dict
 from .optimizers.lion import Lion
 from .optimizers.muon import Muon
+from .optimizers.paddle import load_paddle, to_paddle_state_dict
 from .optimizers.rmsprop import RMSprop
 from .optimizers.saving import load, save
 from .optimizers.scale_values import get_scale_value, set_scale_value
 from .optimizers.sgd import SGD
+from .report.history import History
+from .report.inspection import Report, inspect
 
 __version__ = "0.1.0"
 
@@ -23,15 +27,21 @@ __all__ = [
     "Adam",
     "AdamW",
     "CheckpointError",
+    "History",
     "Lion",
     "Muon",
     "RMSprop",
+    "Report",
+    "convert",
     "get_scale_value",
+    "inspect",
     "load",
+    "load_paddle",
     "master_weights",
     "name_parameters",
     "paddle_names",
     "save",
     "set_scale_value",
+    "to_paddle_state_dict",
     "to_torch_state_dict",
 ]

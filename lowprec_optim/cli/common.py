@@ -1,0 +1,56 @@
+"""What the subcommands share: errors and warnings as single lines."""
+
+import argparse
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NoReturn
+
+from ..report import words
+
+PROGRAM = "lowprec-optim"
+
+Handler = Callable[[argparse.Namespace], int]
+
+
+def complain(kind: str, message: object) -> None:
+    print(f"{PROGRAM}: {kind}: {words.plain(' '.join(str(message).splitlines()))}", file=sys.stderr)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # argparse would take -1e-3 for an option.
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
+
+    def error(self, message: str) -> NoReturn:
+        complain("error", f"{message}. See '{self.prog} --help'.")
+        self.exit(2)
+
+
+def with_plain_errors(handler: Handler) -> Handler:
+    """Turn what bad input or a bad file raises into one line and the exit status 1."""
+
+    @wraps(handler)
+    def guarded(args: argparse.Namespace) -> int:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+                status = handler(args)
+            sys.stdout.flush()
+            return status
+        except BrokenPipeError:
+            # The reader, such as `head`, has had enough. Python flushes once more as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except KeyboardInterrupt:
+            complain("error", "Interrupted.")
+            return 130
+        except (ValueError, OSError, ImportError, MemoryError) as error:
+            complain("error", str(error) or type(error).__name__)
+            return 1
+
+    return guarded

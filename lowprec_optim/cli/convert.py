@@ -1,0 +1,47 @@
+"""`lowprec-optim convert`."""
+
+import argparse
+import os
+from typing import Any
+
+from ..checkpoint.converting import convert
+from ..report import words
+from .common import with_plain_errors
+
+
+def add_to(subparsers: Any) -> None:
+    about = "Write a checkpoint, ours or torch's, with its moments in another format."
+    parser = subparsers.add_parser("convert", help=about, description=about)
+    parser.add_argument("source", metavar="SRC", help="a safetensors or torch file, or a folder")
+    parser.add_argument(
+        "destination", metavar="DST", help="safetensors; or a torch file if .pt, .pth or .bin"
+    )
+    parser.add_argument(
+        "--to",
+        required=True,
+        type=str.lower,
+        choices=("fp16", "bf16", "fp32", "torch"),
+        help="the moments' dtype, or 'torch' for the state dict of torch's own optimizer",
+    )
+    parser.add_argument("--force", action="store_true", help="replace DST if it exists")
+    parser.set_defaults(handler=run)
+
+
+@with_plain_errors
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(f"Converting to {args.to}", total=1.0)
+        convert(
+            args.source,
+            args.destination,
+            args.to,
+            force=args.force,
+            progress=lambda done: bar.update(task, completed=done),
+        )
+    size = words.size(os.path.getsize(args.destination))
+    print(f"Wrote {words.plain(args.destination)} ({args.to}, {size}).")
+    return 0

@@ -1,0 +1,101 @@
+"""How the sizes in one buffer are spread, counted in one pass over their bits."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..storage import chunks
+from ..storage.bits import on_xla
+from ..storage.buffers import Stored
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_KEYS = 2**15
+
+
+class Spread(NamedTuple):
+    """All in stored units. Every count is exact."""
+
+    total: int
+    zeros: int
+    floor: int
+    """Elements of the smallest size that the dtype has."""
+    subnormal: int
+    nonfinite: int
+    peak: float
+    exponents: NDArray[np.int64]
+    counts: NDArray[np.int64]
+    """The finite, non-zero elements with a size from 2^exponent up to twice that."""
+
+    def below(self, size: float) -> int:
+        """The non-zero elements under a size, which is taken as a power of two."""
+        return int(self.counts[self.exponents < round(math.log2(size))].sum())
+
+
+class _Keys(NamedTuple):
+    """What the 15 bits after the sign say about an element. In a 16-bit dtype: everything."""
+
+    sizes: NDArray[np.float64]
+    """The smallest non-zero size under each key of a finite element."""
+    normal: int
+    """The first key of a normal element."""
+    exponents: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    """The first key with each of the exponents."""
+
+
+@cache
+def _keys(dtype: torch.dtype) -> _Keys:
+    bits = torch.arange(_KEYS, device="cpu") << (8 * dtype.itemsize - 16)
+    sizes = bits.clamp(min=1).to(_INTEGERS[dtype.itemsize]).view(dtype).double().numpy()
+    sizes = sizes[np.isfinite(sizes)]
+    exponents, starts = np.unique(np.frexp(sizes)[1].astype(np.int64) - 1, return_index=True)
+    return _Keys(
+        sizes, int(np.searchsorted(sizes, torch.finfo(dtype).smallest_normal)), exponents, starts
+    )
+
+
+def measure(buffer: Tensor) -> Spread:
+    """The spread of a plain tensor, on any device."""
+    buffer = buffer.cpu() if on_xla(buffer) else buffer
+    keys, integer = _keys(buffer.dtype), _INTEGERS[buffer.dtype.itemsize]
+    dropped = 8 * buffer.dtype.itemsize - 16
+    tally = torch.zeros(_KEYS, dtype=torch.int64, device=buffer.device)
+    zeros, floor, top = 0, 0, 0
+    for _, (piece,) in chunks.pieces(buffer):
+        bits = (piece.view(integer) & torch.iinfo(integer).max).reshape(-1)
+        tally += torch.bincount(bits >> dropped if dropped else bits, minlength=_KEYS)
+        if dropped:
+            least, most = map(int, torch.aminmax(bits))
+            top = max(top, most)
+            if least <= 1:
+                zeros += bits.numel() - int(torch.count_nonzero(bits))
+                floor += bits.numel() - int(torch.count_nonzero(bits ^ 1))
+    counts = tally.cpu().numpy()
+    counts, nonfinite = counts[: len(keys.sizes)], int(counts[len(keys.sizes) :].sum())
+    if not dropped:
+        zeros, floor = int(counts[0]), int(counts[1])
+    counts[0] -= zeros
+    if not dropped:
+        used = np.flatnonzero(counts)
+        peak = float(keys.sizes[used[-1]]) if len(used) else 0.0
+    elif nonfinite:
+        peak = Stored(buffer).peak()
+    else:
+        peak = float(torch.tensor(top, dtype=integer, device="cpu").view(buffer.dtype))
+    by_exponent = np.add.reduceat(counts, keys.starts)
+    present = by_exponent > 0
+    return Spread(
+        total=buffer.numel(),
+        zeros=zeros,
+        floor=floor,
+        subnormal=int(counts[: keys.normal].sum()),
+        nonfinite=nonfinite,
+        peak=peak,
+        exponents=keys.exponents[present],
+        counts=by_exponent[present],
+    )
