@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import CheckpointError
-from . import files, state_dicts
+from . import distributed, files, state_dicts
 from .atomic import PathLike
 from .model import Checkpoint
 
-FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin")
-"""What Trainer and accelerate call the optimizer's file in a checkpoint folder."""
+FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
+"""What Trainer and accelerate call the optimizer's part of a checkpoint folder."""
 
 _ZIP = b"PK\x03\x04"
 
@@ -37,8 +37,10 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
             f"Expected an optimizer's state dict or a path, not {type(source).__name__}."
         )
     path = Path(source)
-    if path.is_dir():
-        path = _file_in(path)
+    if path.is_dir() and not distributed.is_folder(path):
+        path = _optimizer_in(path)
+    if distributed.is_folder(path):
+        return Opened(distributed.read(path), path)
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{str(path)!r} {problem}.")
@@ -54,10 +56,10 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
     return Opened(files.read(path), path)
 
 
-def _file_in(folder: Path) -> Path:
-    found = [name for name in FOLDER_FILES if (folder / name).is_file()]
+def _optimizer_in(folder: Path) -> Path:
+    found = [name for name in FOLDER_FILES if (folder / name).exists()]
     if len(found) > 1:
-        raise CheckpointError(f"{str(folder)!r} has both {found[0]} and {found[1]}. Name the file.")
+        raise CheckpointError(f"{str(folder)!r} has both {found[0]} and {found[1]}. Name one.")
     if found:
         return folder / found[0]
     inside = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from . import words
 
@@ -18,7 +19,8 @@ class Plot(Figure):
     """A figure that shows in a notebook by itself, and that pyplot knows nothing of."""
 
     def __init__(self, width: float, height: float) -> None:
-        super().__init__(figsize=(width, height), dpi=110, facecolor="white", layout="constrained")
+        layout = ConstrainedLayoutEngine(w_pad=0.1, h_pad=0.08)
+        super().__init__(figsize=(width, height), dpi=110, facecolor="white", layout=layout)
 
     def _repr_png_(self) -> bytes:
         stream = io.BytesIO()

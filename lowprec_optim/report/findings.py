@@ -17,6 +17,8 @@ NOTABLE = 0.01
 """The share of a tensor that has to be out of range to be mentioned."""
 OUTLIER = 1000.0
 """How far a tensor has to stand above the others, in units of the gradient."""
+_SLACK = 4.0
+"""For rounding, and for betas that a scheduler moves."""
 
 # In the order of their urgency.
 ADVICE = {
@@ -27,6 +29,11 @@ ADVICE = {
     "bad_scale": (
         "These scales make a moment infinite, and will not load. Put them back with "
         "`lowprec-optim set-scale`."
+    ),
+    "mismatch": (
+        "No gradients could have made these first moments so large beside the second, and the "
+        "next updates will be far too large. If a scale was edited, put it back; otherwise call "
+        "optimizer.reset_state(parameter)."
     ),
     "flushed": (
         "Where a second moment is zero and the first is not, Adam divides by eps alone and the "
@@ -97,6 +104,18 @@ def _flushed(second: Spread, first: Row | None) -> int:
     return 0 if _negligible(first, first.spread.peak) else max(0, second.zeros - first.spread.zeros)
 
 
+def _excess(first: Row, second: Row | None) -> float:
+    """How many times Adam's first moment exceeds the most that its second allows."""
+    if "amsgrad" not in first.group or not (second and second.spread and second.absmax):
+        return 0.0
+    beta1, beta2 = map(float, first.group["betas"])
+    if second.spread.nonfinite or not beta1**2 < beta2 < 1:
+        return 0.0
+    # By the Cauchy-Schwarz inequality, for the two weighted sums of the same gradients.
+    most = (1 - beta1) * math.sqrt(second.absmax / (1 - beta2) / (1 - beta1**2 / beta2))
+    return first.absmax / most if most else 0.0
+
+
 def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
     spread, fmt = row.spread, row.format
     if spread is None:
@@ -105,6 +124,8 @@ def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
         yield "nonfinite", f"inf or NaN in {spread.nonfinite:,} of {spread.total:,} elements"
     if fmt.dtype != torch.float64 and row.absmax > torch.finfo(torch.float32).max:
         yield "bad_scale", f"its scale is {row.scale:.6g}"
+    elif row.moment == "moment1" and (excess := _excess(row, siblings.get("moment2"))) > _SLACK:
+        yield "mismatch", f"{words.factor(excess)} times the most that moment2 allows"
     if fmt.dtype == torch.float16:
         if row.moment == "moment2" and (lost := _flushed(spread, siblings.get("moment1"))):
             yield "flushed", f"at least {words.count(lost, 'element')} rounded to zero"
@@ -118,6 +139,15 @@ def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
     elif row.fp16_floor and row.beyond_fp16 >= NOTABLE:
         kind = "harmless" if _negligible(row, row.fp16_floor) else "unfit"
         yield kind, f"{words.percent(row.beyond_fp16)} would not fit fp16's range"
+
+
+def fit_in_fp16(row: Row) -> str | None:
+    """Whether a moment of another dtype would fit: "as is", "scaled" or "no"."""
+    if not row.fp16_floor:
+        return None
+    if row.beyond_fp16 >= NOTABLE:
+        return "no"
+    return "scaled" if row.beyond_plain_fp16 >= NOTABLE or row.absmax > FP16.max else "as is"
 
 
 class Standing(NamedTuple):
@@ -170,10 +200,9 @@ def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
             f"The largest {row.moment} is in {words.plain(row.param)}, at "
             f"{words.factor(times)} times the median tensor's."
         )
-    if wide := [row for row in rows if row.fp16_floor]:
-        unfit = sum(row.beyond_fp16 >= NOTABLE for row in wide)
-        plain = sum(row.beyond_plain_fp16 >= NOTABLE or row.absmax > FP16.max for row in wide)
+    if fits := [fit for row in rows if (fit := fit_in_fp16(row))]:
         yield (
-            f"Of {words.count(len(wide), 'moment')}, {len(wide) - unfit:,} would fit "
-            f'moment_dtype="fp16", and {len(wide) - plain:,} plain fp16 with no scale.'
+            f"Of {words.count(len(fits), 'moment')}, {fits.count('as is'):,} would fit fp16's "
+            f'range as they are, {fits.count("scaled"):,} more with moment_dtype="fp16", and '
+            f"{fits.count('no'):,} would not."
         )

@@ -83,7 +83,7 @@ def _mark_steps(axes: Any, steps: NDArray[Any], starts: NDArray[Any]) -> None:
     known = np.ma.masked_less(steps, 0).min(axis=1).filled(0)
     places = np.interp(np.arange(len(known)), starts, np.arange(len(starts)))
     if len(known) > 1 and (np.diff(known) > 0).all():
-        labels = MaxNLocator(8, integer=True).tick_values(known[0], known[-1])
+        labels = MaxNLocator(10, integer=True, steps=[1, 2, 5, 10]).tick_values(known[0], known[-1])
         labels = labels[(labels >= known[0]) & (labels <= known[-1])]
         ticks = np.interp(labels, known, places)
     else:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch._compile import _disable_dynamo
+from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
 from .. import rules
@@ -79,8 +80,15 @@ class History:
     def _after_load(self, _: torch.optim.Optimizer) -> None:
         self._step = None
 
-    @_disable_dynamo
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # Most steps are only counted. Turning dynamo off for that would cost more than the count.
+        if is_compiling() or self._step is None or (self._step + 1) % self._every == 0:
+            self._advance(optimizer)
+        else:
+            self._step += 1
+
+    @_disable_dynamo
+    def _advance(self, optimizer: torch.optim.Optimizer) -> None:
         if self._step is None:
             counts = (state.get(STEP, 1) for state in optimizer.state.values())
             self._step = max((int(shards.local(count)) for count in counts), default=1)

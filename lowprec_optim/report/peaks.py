@@ -1,7 +1,8 @@
 """A quick look at every live moment: its scale, its largest element, its inf and NaN."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,13 @@ from ..checkpoint import names
 from ..checkpoint.model import algorithm_of
 from ..storage import chunks, codec, layout, scales, shards
 from ..storage.bits import on_xla
-from ..storage.formats import Format
+from ..storage.formats import Format, compute_dtype
 from . import spread
 
 Key = tuple[str, str]
 """A parameter's name, and one of its moments."""
+
+_SMALL, _STACK = 8192, 256
 
 
 class Sample(NamedTuple):
@@ -29,47 +32,69 @@ class Sample(NamedTuple):
     nonfinite: NDArray[np.int64]
 
 
-def _fetch(values: Sequence[Tensor | float]) -> list[float]:
-    """Numbers, with one wait for each device that some are on."""
-    fetched = [0.0 if isinstance(value, Tensor) else value for value in values]
-    places: dict[torch.device, list[tuple[int, Tensor]]] = {}
-    for index, value in enumerate(values):
-        if isinstance(value, Tensor):
-            places.setdefault(value.device, []).append((index, value))
-    for found in places.values():
-        numbers = torch.stack([value for _, value in found]).cpu().tolist()
-        for (index, _), number in zip(found, numbers, strict=True):
-            fetched[index] = number
-    return fetched
+def _fetch(values: list[Tensor], join: Callable[[list[Tensor]], Tensor]) -> NDArray[np.float64]:
+    """The numbers in some small tensors, with one wait for each device."""
+    devices = [value.device for value in values]
+    if len(set(devices)) == 1:
+        return join(values).cpu().double().numpy()
+    owners = [d for d, value in zip(devices, values, strict=True) for _ in range(value.numel())]
+    numbers = np.zeros(len(owners))
+    for device in set(devices):
+        own = [value for value in values if value.device == device]
+        numbers[[owner == device for owner in owners]] = _fetch(own, join)
+    return numbers
 
 
-def _top(buffer: Tensor) -> Tensor:
-    """The largest size in this rank's part, or inf if an element is not finite."""
+def _careful_top(buffer: Tensor) -> Tensor:
+    """The largest size in this rank's part, with inf for NaN, which XLA's and gloo's max drop."""
     part = shards.local(buffer)
+    wide = compute_dtype(part.dtype)
     if not part.numel():
-        return torch.zeros((), dtype=torch.float32, device=part.device)
-    if on_xla(part):  # Its max drops NaN.
-        size = part.float().abs()
-        return torch.where(size < math.inf, size, math.inf).max()
-    least, most = torch.aminmax(chunks.in_memory_order([part])[0])
-    top = torch.maximum(-least, most)
-    top = top if top.dtype == torch.float64 else top.float()
-    return top.nan_to_num(nan=math.inf, posinf=math.inf)
+        return torch.zeros((), dtype=wide, device=part.device)
+    size = (part if on_xla(part) else torch.stack(_ends(part))).to(wide).abs()
+    return torch.where(size < math.inf, size, math.inf).max()
 
 
-def _tops(buffers: Sequence[Tensor]) -> list[float]:
-    tops: list[Tensor | float] = []
-    shared = []
-    for buffer in buffers:
-        if type(buffer) is Tensor and buffer.is_cpu and buffer.is_contiguous() and buffer.numel():
-            # With many small tensors, each further call into torch would show in the step time.
-            least, most = torch.aminmax(buffer)
-            tops.append(max(most.item(), -least.item()))
+def _ends(buffer: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.aminmax(chunks.in_memory_order([buffer])[0])
+
+
+def _stacked_tops(buffers: list[Tensor]) -> Tensor:
+    """Without their signs, floats sort as their bits do, with NaN last. Integers are faster."""
+    dtype = buffers[0].dtype
+    integer = spread.INTEGERS[dtype.itemsize]
+    bits = torch.stack(buffers).view(len(buffers), -1).view(integer)
+    return bits.bitwise_and_(torch.iinfo(integer).max).amax(dim=1).view(dtype)
+
+
+def _tops(buffers: Sequence[Tensor]) -> NDArray[np.float64]:
+    """The largest size in each buffer; not finite if an element is not.
+
+    Small buffers of one kind are stacked, since a call into torch for each would cost more than
+    their step.
+    """
+    small = defaultdict[object, list[int]](list)
+    owners, found, shared = [], list[Tensor](), []
+    for index, buffer in enumerate(buffers):
+        if type(buffer) is not Tensor or on_xla(buffer) or not (count := buffer.numel()):
+            owners.append(index)
+            found.append(_careful_top(buffer))
+            shared.append((found[-1], shards.process_groups(buffer)))
+        elif count <= _SMALL:
+            small[buffer.shape, buffer.dtype, buffer.device].append(index)
         else:
-            tops.append(top := _top(buffer))
-            shared.append((top, shards.process_groups(buffer)))
+            owners += (index, index)
+            found += _ends(buffer)
     shards.agree_on_peaks(shared)
-    return _fetch(tops) if shared else tops  # type: ignore[return-value]
+    rows = []
+    for indices in small.values():
+        for start in range(0, len(indices), _STACK):
+            owners += (some := indices[start : start + _STACK])
+            rows.append(_stacked_tops([buffers[index] for index in some]))
+    sizes = np.abs(np.concatenate([_fetch(found, torch.stack), _fetch(rows, torch.cat)]))
+    tops = np.zeros(len(buffers))
+    np.fmax.at(tops, np.array(owners, int), np.where(np.isnan(sizes), np.inf, sizes))
+    return tops
 
 
 def sample(optimizer: torch.optim.Optimizer) -> Sample:
@@ -83,7 +108,7 @@ def sample(optimizer: torch.optim.Optimizer) -> Sample:
     params = [param for group in groups for param in group["params"]]
     outline = [{**group, "params": range(len(group["params"]))} for group in groups]
     keys, buffers, roots = [], [], []
-    given: list[Tensor | float] = []
+    given, one = [], torch.ones((), dtype=torch.float32, device="cpu")
     for name, param in zip(names.of_groups(outline), params, strict=True):
         state = optimizer.state.get(param, {})
         for key, buffer in state.items():
@@ -92,13 +117,12 @@ def sample(optimizer: torch.optim.Optimizer) -> Sample:
                 keys.append((name, moment))
                 buffers.append(buffer)
                 roots.append(root)
-                scale = state.get(scale_key)
-                given.append(1.0 if scale is None else scale.item() if scale.is_cpu else scale)
-    tops, nonfinite = np.array(_tops(buffers)), np.zeros(len(keys), np.int64)
+                given.append(state.get(scale_key, one))
+    tops, nonfinite = _tops(buffers), np.zeros(len(keys), np.int64)
     for index in np.flatnonzero(~np.isfinite(tops)):
         measured = spread.measure(shards.whole(buffers[index]))
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
-    factors = np.array(_fetch(given))
+    factors = _fetch(given, torch.stack)
     stored, scale = torch.from_numpy(tops), torch.from_numpy(factors)
     linear, squared = (
         codec.decode(stored, scales.unit(scale, fmt), fmt).numpy()

@@ -13,7 +13,7 @@ from ..storage import chunks
 from ..storage.bits import on_xla
 from ..storage.buffers import Stored
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _KEYS = 2**15
 
 
@@ -51,7 +51,7 @@ class _Keys(NamedTuple):
 @cache
 def _keys(dtype: torch.dtype) -> _Keys:
     bits = torch.arange(_KEYS, device="cpu") << (8 * dtype.itemsize - 16)
-    sizes = bits.clamp(min=1).to(_INTEGERS[dtype.itemsize]).view(dtype).double().numpy()
+    sizes = bits.clamp(min=1).to(INTEGERS[dtype.itemsize]).view(dtype).double().numpy()
     sizes = sizes[np.isfinite(sizes)]
     exponents, starts = np.unique(np.frexp(sizes)[1].astype(np.int64) - 1, return_index=True)
     return _Keys(
@@ -60,22 +60,25 @@ def _keys(dtype: torch.dtype) -> _Keys:
 
 
 def measure(buffer: Tensor) -> Spread:
-    """The spread of a plain tensor, on any device."""
+    """The spread of a plain tensor, on any device.
+
+    It is counted by numpy, on one thread: on a machine that is busy training, torch's threads
+    spend many times longer waiting for each other.
+    """
     buffer = buffer.cpu() if on_xla(buffer) else buffer
-    keys, integer = _keys(buffer.dtype), _INTEGERS[buffer.dtype.itemsize]
+    keys, integer = _keys(buffer.dtype), INTEGERS[buffer.dtype.itemsize]
     dropped = 8 * buffer.dtype.itemsize - 16
-    tally = torch.zeros(_KEYS, dtype=torch.int64, device=buffer.device)
+    counts = np.zeros(_KEYS, np.int64)
     zeros, floor, top = 0, 0, 0
-    for _, (piece,) in chunks.pieces(buffer):
-        bits = (piece.view(integer) & torch.iinfo(integer).max).reshape(-1)
-        tally += torch.bincount(bits >> dropped if dropped else bits, minlength=_KEYS)
+    for _, (piece,) in chunks.pieces(buffer.detach()):
+        bits = piece.cpu().view(integer).numpy().ravel() & torch.iinfo(integer).max
+        found = np.bincount(bits >> dropped if dropped else bits)
+        counts[: len(found)] += found
         if dropped:
-            least, most = map(int, torch.aminmax(bits))
-            top = max(top, most)
-            if least <= 1:
-                zeros += bits.numel() - int(torch.count_nonzero(bits))
-                floor += bits.numel() - int(torch.count_nonzero(bits ^ 1))
-    counts = tally.cpu().numpy()
+            top = max(top, int(bits.max()))
+            if found[0]:
+                zeros += int(np.count_nonzero(bits == 0))
+                floor += int(np.count_nonzero(bits == 1))
     counts, nonfinite = counts[: len(keys.sizes)], int(counts[len(keys.sizes) :].sum())
     if not dropped:
         zeros, floor = int(counts[0]), int(counts[1])

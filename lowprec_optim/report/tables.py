@@ -9,11 +9,12 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import words
-from .findings import Finding
+from .findings import Finding, fit_in_fp16
 from .rows import Row
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+    from rich.text import Text
 
 UNLIMITED = 10_000
 """The width of an output that is not a terminal."""
@@ -55,6 +56,7 @@ def _cells(row: Row) -> dict[str, str]:
         for key in ("zero", "subnormal", "floor"):
             cells[key] = words.percent(record[f"{key}_fraction"])
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
+        cells["fits fp16"] = fit_in_fp16(row) or ""
     return cells
 
 
@@ -62,19 +64,50 @@ def _line(finding: Finding) -> str:
     return f"{words.plain(finding.param)} {finding.moment}: {finding.problem}"
 
 
-def _fitting(table: Sequence[dict[str, str]], width: int) -> list[str]:
-    """The columns that leave the names some room."""
-    widths = {key: 2 + max(len(key), *(len(cells[key]) for cells in table)) for key in table[0]}
-    widths["param"] = min(widths["param"], 32)
-    for key in _EXPENDABLE:
-        if sum(widths.values()) + 2 > width:
-            widths.pop(key, None)
-    return list(widths)
+def _table(rows: Sequence[Row]) -> list[dict[str, str]]:
+    """The cells of some rows, without a column that none of them uses."""
+    table = [_cells(row) for row in rows]
+    used = [key for key in table[0] if key == "param" or any(cells[key] for cells in table)]
+    return [{key: cells[key] for key in used} for cells in table]
+
+
+def _grid(rows: Sequence[Row], troubled: set[tuple[str, str]], width: int) -> Iterator["Text"]:
+    """Where the names do not fit beside the numbers, each gets a line of its own."""
+    from rich.cells import cell_len
+    from rich.text import Text
+
+    table = _table(rows)
+    widths = {key: max(len(key), *(cell_len(cells[key]) for cells in table)) for key in table[0]}
+
+    def needed() -> int:
+        return sum(widths.values()) + 2 * len(widths) + 1
+
+    if stacked := needed() > width:
+        widths["param"] = 0
+    hidden = [key for key in _EXPENDABLE if needed() > width and widths.pop(key, 0) > 0]
+
+    def line(cells: dict[str, str]) -> str:
+        parts = []
+        for key, size in widths.items():
+            cell = cells[key] if size else ""
+            gap = " " * (size - cell_len(cell))
+            parts.append(cell + gap if key in _LEFT else gap + cell)
+        return "  ".join(parts)
+
+    yield Text(line({key: key for key in widths}), style="bold")
+    yield Text("-" * min(width, needed() - 3), style="dim")
+    previous = None
+    for row, cells in zip(rows, table, strict=True):
+        if stacked and row.param != previous:
+            yield Text(cells["param"], style="bold", overflow="fold")
+        previous, marked = row.param, (row.param, row.moment) in troubled
+        yield Text(line(cells) + "  !" * marked, style="bold red" if marked else "")
+    if hidden:
+        yield Text(f"A wider window also shows: {', '.join(hidden)}.", style="dim")
 
 
 def for_terminal(view: View, width: int) -> Iterator["RenderableType"]:
     """The table, and then the words, which are what stays on the screen."""
-    from rich import box
     from rich.table import Table
     from rich.text import Text
 
@@ -83,24 +116,9 @@ def for_terminal(view: View, width: int) -> Iterator["RenderableType"]:
         order = sorted(enumerate(rows), key=lambda r: (r[1].param, r[1].moment) not in troubled)
         rows = [rows[i] for i in sorted(i for i, _ in order[: view.limit])]
     if rows:
-        contents = [_cells(row) for row in rows]
-        columns = _fitting(contents, width)
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-        for key in columns:
-            if key == "param":
-                table.add_column(key, overflow="fold")
-            else:
-                table.add_column(key, justify="left" if key in _LEFT else "right", no_wrap=True)
-        table.add_column(width=1)
-        for row, cells in zip(rows, contents, strict=True):
-            marked = (row.param, row.moment) in troubled
-            texts = [Text(cells[key]) for key in columns]
-            table.add_row(*texts, "!" * marked, style="bold red" if marked else None)
-        yield table
+        yield from _grid(rows, troubled, width)
         if left := len(view.rows) - len(rows):
             yield Text(f"... and {words.count(left, 'more row')}; print() shows them all.")
-        if hidden := [key for key in contents[0] if key not in columns]:
-            yield Text(f"A wider window also shows: {', '.join(hidden)}.", style="dim")
         yield Text()
     prose = Table.grid()
     prose.add_column(max_width=_PROSE_WIDTH, overflow="fold")
@@ -125,8 +143,7 @@ def as_text(view: View) -> str:
     stream = io.StringIO()
     console = Console(file=stream, width=width, color_system=None, force_jupyter=False)
     console.print(Group(*for_terminal(view, width)))
-    text = stream.getvalue().replace("\N{BOX DRAWINGS LIGHT HORIZONTAL}", "-")
-    return "\n".join(line.rstrip() for line in text.splitlines())
+    return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
 
 # Colours are the page's own, or translucent, so that any theme works. The heading row has to hide
@@ -165,12 +182,14 @@ def as_html(view: View) -> str:
     if view.rows:
         troubled, previous = view.troubled(), None
         params = {param for param, _ in troubled}
-        heading = "".join(f"<th>{key}</th>" for key in _cells(view.rows[0]))
+        rows = sorted(view.rows, key=lambda row: row.param not in params)
+        table = _table(rows)
+        heading = "".join(f"<th>{key}</th>" for key in table[0])
         parts.append(f'<div class="rows"><table><thead><tr>{heading}</tr></thead><tbody>')
-        for row in sorted(view.rows, key=lambda row: row.param not in params):
+        for row, contents in zip(rows, table, strict=True):
             style = "first" * (row.param != previous)
             style += " bad" * ((row.param, row.moment) in troubled)
-            cells = "".join(f"<td>{escape(cell)}</td>" for cell in _cells(row).values())
+            cells = "".join(f"<td>{escape(cell)}</td>" for cell in contents.values())
             parts.append(f'<tr class="{style}">{cells}</tr>')
             previous = row.param
         parts.append("</tbody></table></div>")

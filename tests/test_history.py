@@ -1,0 +1,211 @@
+import copy
+import json
+import math
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+import lowprec_optim as lp
+from lowprec_optim.report import timeline
+
+from .family import every_optimizer
+from .helpers import assert_same, params_of, randn, run_python, step, train
+
+SHAPES = [(6, 5), (7,), (3, 3)]
+
+
+def small(cls=torch.optim.AdamW, **options):
+    return cls(
+        [(name, torch.zeros(s, requires_grad=True)) for name, s in zip("abc", SHAPES, strict=True)],
+        **options,
+    )
+
+
+def run(opt, steps, spikes, first=1):
+    """Train, with `{step: (parameter's index, value)}` written into the gradients."""
+    for number in range(first, first + steps):
+        grads = randn(SHAPES, seed=number)
+        if number in spikes:
+            grads[spikes[number][0]].view(-1)[0] = spikes[number][1]
+        step(opt, grads)
+
+
+def steps_of(history):
+    return list(history.to_pandas().query("param == 'a' and moment == 'moment1'")["step"])
+
+
+@every_optimizer
+def test_it_records_the_state_and_changes_nothing(case, target):
+    watched, plain = (case.build(target, moment_dtype="fp16") for _ in range(2))
+    history, random_state = lp.History(watched, every=2), torch.get_rng_state()
+    assert not watched.state
+    assert_same(train(watched, 4), train(plain, 4))
+    assert torch.equal(torch.get_rng_state(), random_state)
+    frame = history.to_pandas().set_index(["step", "param", "moment"])
+    assert set(frame.index.levels[0]) == {2, 4}
+    assert len(frame) == 2 * len(lp.inspect(plain))
+    for index, param in enumerate(params_of(plain)):
+        for moment, value in plain.moments(param).items():
+            row = frame.loc[4, f"param_{index}", moment]
+            assert row["absmax"] == value.cpu().abs().max().item()
+            assert row["scale"] == float(plain.state[param][f"{moment}_scale"])
+            assert history.scalars()[f"absmax/param_{index}/{moment}"] == row["absmax"]
+
+
+@pytest.mark.parametrize("size", [30, 300])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32"])
+def test_inf_and_nan_are_counted_and_kept_out_of_the_largest(dtype, size, target):
+    grads = [torch.ones(40 * size), torch.ones(40, size).T, torch.ones(0), torch.ones(3)]
+    grads += [torch.ones(40 * size), torch.ones(40 * size)]
+    grads[4][9], grads[5][9] = -8, 16
+    opt = target.build(lp.SGD, grads, momentum=0.9, moment_dtype=dtype)
+    history = lp.History(opt)
+    grads[0][[500, 700]] = torch.tensor([math.nan, -4])
+    grads[1][0, :3] = torch.tensor([math.nan, math.inf, 2])
+    grads[3][1] = -math.inf
+    step(opt, grads)
+    frame = history.to_pandas()
+    assert list(frame["nonfinite"]) == [1, 2, 0, 1, 0, 0]
+    assert list(frame["absmax"]) == [4, 2, 0, 1, 8, 16]
+
+
+@pytest.mark.parametrize(("every", "seen_at"), [(1, 43), (20, 60)])
+def test_a_spike_is_found_once(every, seen_at):
+    opt = small(lp.AdamW, moment_dtype="fp16", backend="torch")
+    history = lp.History(opt, every)
+    run(opt, 42, {})
+    assert history.spikes() == []
+    run(opt, 60, {43: (1, 1e4)}, first=43)
+    found = [(spike["step"], spike["param"], spike["moment"]) for spike in history.spikes()]
+    assert found == [(seen_at, "b", "moment2"), (seen_at, "b", "moment1")]
+    assert history.spikes(factor=1e30) == []
+
+
+def test_the_first_nan_comes_first_and_stands_out():
+    opt = small()
+    history = lp.History(opt)
+    run(opt, 40, {10: (0, 1e6), 20: (2, math.nan), 21: (1, math.nan)})
+    found = [(spike["step"], spike["param"]) for spike in history.spikes()]
+    assert found == [(20, "c")] * 2 + [(21, "b")] * 2 + [(10, "a")] * 2
+    heat, spoiled = (image.get_array() for image in history.plot().axes[0].images)
+    assert np.argwhere(heat > 100)[0].tolist() == [0, 9]
+    assert heat[1:].max() < 4
+    assert (~spoiled.mask).sum(axis=1).tolist() == [0, 20, 21]
+    assert [label.get_text() for label in history.plot(top=1).axes[0].get_yticklabels()] == ["c"]
+
+
+def test_a_long_run_is_thinned_and_keeps_its_spike(tmp_path):
+    opt = small()
+    history = lp.History(opt, path=tmp_path / "h.jsonl")
+    steps = 2 * timeline.CAPACITY + 50
+    run(opt, steps, {1234: (0, 1e5)})
+    assert len(steps_of(history)) <= timeline.CAPACITY
+    frame = history.to_pandas().query("moment == 'moment1'")
+    assert frame.loc[frame["absmax"].idxmax(), "step"] == history.spikes()[0]["step"] == 1234
+    assert history.plot().axes[0].images[0].get_array()[0].max() > 1e4
+    assert len((tmp_path / "h.jsonl").read_text().splitlines()) == steps
+
+
+def test_steps_follow_a_load_and_moments_may_come_and_go(tmp_path):
+    opt = train(small(lp.AdamW, backend="torch"), 3)
+    saved = copy.deepcopy(opt.state_dict())
+    opt.reset_state(params_of(opt)[2])
+    with lp.History(opt, path=tmp_path / "h.jsonl") as history:
+        step(opt, [*randn(SHAPES[:2]), None])
+        assert len(opt.state) == 2
+        train(opt, 1)
+        opt.load_state_dict(saved)
+        train(opt, 1)
+        train(copy.deepcopy(opt), 1)
+    train(opt, 1)
+    assert steps_of(history) == [4, 5, 4]
+    assert len(history.to_pandas()) == 4 + 6 + 6
+    assert lp.History.load(tmp_path / "h.jsonl").to_pandas().equals(history.to_pandas())
+    assert [label.get_text() for label in history.plot().axes[0].get_xticklabels()] == list("454")
+
+
+def test_a_file_cut_anywhere_loads_and_can_be_continued(tmp_path):
+    path, opt = tmp_path / "h.jsonl", small()
+    with lp.History(opt, path=path):
+        run(opt, 2, {2: (0, math.nan)})
+    whole = path.read_bytes()
+    for line in whole.splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    for size in [*range(12), *range(12, len(whole) - 1, 41), whole.index(b"\n") + 1]:
+        path.write_bytes(whole[:size])
+        kept = list(range(1, 1 + whole[: size + 1].count(b"\n")))
+        assert steps_of(lp.History.load(path)) == kept
+        again = small()
+        lp.History(again, path=path)
+        train(again, 2)
+        assert steps_of(lp.History.load(path)) == [*kept, 1, 2]
+
+
+def test_a_killed_run_leaves_its_history(tmp_path):
+    code = """
+        import os, signal, sys, torch
+        import lowprec_optim as lp
+        weight = torch.ones(3, requires_grad=True)
+        opt, weight.grad = lp.AdamW([("a", weight)], backend="torch"), torch.ones(3)
+        lp.History(opt, path=sys.argv[1])
+        for _ in range(3):
+            opt.step()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert run_python(code, tmp_path / "h.jsonl").returncode == -signal.SIGKILL
+    assert steps_of(lp.History.load(tmp_path / "h.jsonl")) == [1, 2, 3]
+
+
+def test_a_failing_write_warns_once_and_training_goes_on(tmp_path):
+    (folder := tmp_path / "logs").mkdir()
+    opt = small()
+    history = lp.History(opt, path=folder / "h.jsonl")
+    folder.rename(tmp_path / "away")
+    with pytest.warns(UserWarning, match="cannot write") as caught:
+        train(opt, 2)
+    assert len(caught) == 1
+    folder.mkdir()
+    train(opt, 1)
+    assert (steps_of(history), steps_of(lp.History.load(folder / "h.jsonl"))) == ([1, 2, 3], [3])
+
+
+def test_bad_input(tmp_path):
+    path, opt = tmp_path / "h.jsonl", small()
+    for every in (0, 1.5, True):
+        with pytest.raises(ValueError, match="every"):
+            lp.History(opt, every)
+    for other in (torch.nn.Linear(1, 1), small(torch.optim.Adagrad)):
+        with pytest.raises(TypeError, match=type(other).__name__):
+            lp.History(other)
+    with pytest.raises(FileNotFoundError):
+        lp.History(opt, path=tmp_path / "absent" / "h.jsonl")
+    for text in ("my notes\n", '{"step": 1, "loss": 2.5}\n'):
+        path.write_text(text)
+        with pytest.raises(ValueError, match="not a history"):
+            lp.History(opt, path=path)
+        with pytest.raises(ValueError, match="Line 1"):
+            lp.History.load(path)
+        assert path.read_text() == text
+    path.unlink()
+    history = lp.History(opt, path=path)
+    assert (history.scalars(), history.spikes(), len(history.to_pandas())) == ({}, [], 0)
+    with pytest.raises(ValueError, match="nothing to plot"):
+        history.plot()
+    train(opt, 3)
+    first, second, third = path.read_text().splitlines()
+    path.write_text(f"{first}\n{second[:30]}\n{third}\n")
+    with pytest.raises(ValueError, match="Line 2"):
+        lp.History.load(path)
+
+
+def test_a_compiled_step_is_recorded_and_compiled_once():
+    opt = train(small(lp.AdamW, backend="torch"), 1)
+    history = lp.History(opt, every=3)
+    compiled = torch.compile(opt.step, backend="eager")
+    compiled()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for _ in range(7):
+            compiled()
+    assert steps_of(history) == [3, 6, 9]
