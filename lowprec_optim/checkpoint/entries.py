@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..rules.base import Algorithm, Group
-from ..storage import layout
+from ..storage import layout, shards
 from ..storage.formats import DTYPE_NAMES, DTYPES, FACTORS, SECOND_MOMENTS, Options
 from ..storage.layout import LOW, STAMP, STEP, Stamp
 from . import checks, names
@@ -59,6 +59,11 @@ def read(name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
     if not state:
         return None
     is_stock = not state.keys().isdisjoint(algorithm.stock_keys.values())
+    if is_stock and STAMP in state:
+        raise CheckpointError(
+            f"The state of {name!r} mixes torch's keys with ours, as after a full state dict of "
+            "torch's optimizer was merged into ours. Convert it first, with lp.convert."
+        )
     if unknown := state.keys() - (stock_keys if is_stock else own_keys)(algorithm):
         raise CheckpointError(
             f"The state of {name!r} has keys unknown to {algorithm.name}: "
@@ -139,7 +144,9 @@ def _check_stamp(name: str, entry: Entry, stamp: Stamp, algorithm: Algorithm, gr
     entry.template = stamp.template and entry.step <= 1
     if stamp.template and entry.step > 1 and entry.moments:
         decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
-        if decays or not any(moment.read().peak() for moment in entry.moments.values()):
+        # By this rank's part alone: reading a state must not be a collective.
+        parts = [shards.local(moment.source.read()) for moment in entry.moments.values()]
+        if decays or all(part.numel() and not part.any() for part in parts):
             raise CheckpointError(
                 f"{name + '_step'!r} is {entry.step}, but the moments are those of a new "
                 "optimizer: a partial load left them out. Convert a checkpoint of a torch "

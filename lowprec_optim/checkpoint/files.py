@@ -60,7 +60,12 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
 
 
 def gather(source: Source) -> Tensor:
-    return shards.whole(source.read())
+    tensor = shards.whole(source.read())
+    if tensor.shape != source.shape:
+        raise CheckpointError(
+            f"This rank is not in the mesh of {source.key!r}, and cannot save it."
+        )
+    return tensor
 
 
 def write(

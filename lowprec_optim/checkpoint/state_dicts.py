@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..rules.base import Group
 from ..storage import layout
 from ..storage.formats import HALVES, OPTIONS, Options
 from . import checks, entries, names
@@ -53,10 +54,18 @@ def check_groups(groups: Sequence[Any]) -> None:
             raise CheckpointError(f"In 'param_groups': {error}") from None
 
 
+def _names_in_order(group: Group) -> Group:
+    """Distributed checkpointing lists "params" in the loader's order, but not "param_names"."""
+    given = {names.unwrapped(str(name)): name for name in group.get("param_names", ())}
+    if not given or len(given) != len(group["params"]) or given.keys() != set(group["params"]):
+        return group
+    return {**group, "param_names": [given[key] for key in group["params"]]}
+
+
 def read(state_dict: Mapping[str, Any]) -> Checkpoint:
     """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
     _check_outline(state_dict)
-    saved_groups = state_dict["param_groups"]
+    saved_groups = [_names_in_order(group) for group in state_dict["param_groups"]]
     algorithm, param_names = algorithm_of(saved_groups[0]), names.of_groups(saved_groups)
     states = dict(
         zip(state_dict["state"], entries.fetch_scalars(state_dict["state"].values()), strict=True)

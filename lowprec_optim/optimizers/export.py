@@ -38,7 +38,7 @@ def to_torch_state_dict(
     `fused` and `foreach`.
     """
     inner = ours(optimizer)
-    params = [param for group in inner.param_groups for param in group["params"]]
+    params = inner._params()
     result = state_dicts.to_stock(inner._checkpoint(), lambda i: compute_dtype(params[i].dtype))
     if like is not None:
         if len(like.param_groups) != len(inner.param_groups):

@@ -10,14 +10,15 @@ from torch._compile import _disable_dynamo
 
 from .. import rules
 from ..backends.runner import uninterrupted
-from ..checkpoint import entries, matching, state_dicts, states
+from ..checkpoint import collective, entries, matching, state_dicts, states
+from ..checkpoint.distributed_template import Template
 from ..checkpoint.model import Checkpoint, Entry, Moment, Source
 from ..errors import CheckpointError
 from ..rules.base import Algorithm, Group
 from ..storage import shards
 from ..storage.formats import FACTORS, SECOND_MOMENTS, Options
 from ..storage.layout import State, layout_of, scale_key
-from . import settings
+from . import settings, work
 
 Match = Callable[[Checkpoint, Sequence[Group]], Checkpoint]
 
@@ -30,6 +31,11 @@ class Stateful(torch.optim.Optimizer):
     """Settings that no checkpoint changes."""
     _adopted: dict[int, Group]
     """For each group, the settings that it has only because a checkpoint had them."""
+    _template: Template | None = None
+    """The last state dict that was handed out."""
+
+    def _params(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def _install(self, rebuilt: dict[Tensor, State]) -> None:
         if rebuilt:
@@ -90,6 +96,7 @@ class Stateful(torch.optim.Optimizer):
             value = value if value.dtype == torch.float64 else value.float()
             entry.moments[key] = Moment(Source.of(key, value))
         entry.template = False
+        work.check_param(param, layout_of(valid, Options.of(group), param.dtype))
         self._install({param: self._build(param, group, entry)})
 
     def reset_state(self, param: Tensor) -> None:
@@ -116,23 +123,33 @@ class Stateful(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """torch's state dict, plus a `<param>_<moment>_0.SCALE_VALUE` per 16-bit moment."""
         self._conform()
-        with self.register_state_dict_post_hook(
-            lambda _, d: state_dicts.add_scale_keys(d), prepend=True
-        ):
+
+        def complete(_: object, state_dict: dict[str, Any]) -> None:
+            state_dicts.add_scale_keys(state_dict)
+            self._template = Template(state_dict, self.defaults)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict of ours, or of the class that this one replaces.
 
-        Raises `CheckpointError`, and changes nothing, if it does not fit.
+        Raises `CheckpointError`, and changes nothing, if it does not fit. If parameters are
+        sharded, call it on every rank.
         """
+        self._load(lambda: self._read(state_dict), matching.by_position)
+
+    def _read(self, state_dict: dict[str, Any]) -> Checkpoint:
         # torch's own method would cast the buffers and scales to the weights' dtype.
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = dict(state_dict)
             if (result := hook(self, state_dict)) is not None:
                 state_dict = result
-        self._restore(state_dicts.read(state_dict), matching.by_position)
+        checkpoint = state_dicts.read(state_dict)
+        if self._template:
+            self._template.check_filled(state_dict)
+        return checkpoint
 
     def set_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Paddle's name for `load_state_dict`."""
@@ -143,17 +160,34 @@ class Stateful(torch.optim.Optimizer):
         return state_dicts.read(self.state_dict())
 
     def _restore(self, checkpoint: Checkpoint, match: Match) -> None:
-        self._stage(checkpoint, match)()
+        self._load(lambda: checkpoint, match)
 
-    def _stage(self, checkpoint: Checkpoint, match: Match) -> Callable[[], None]:
-        """Check and read a whole checkpoint. The function that it returns puts it in place."""
+    def _load(self, read: Callable[[], Checkpoint], match: Match) -> None:
+        """Load on all the ranks that share the parameters, or on none."""
+        params = self._params()
+        ranks = collective.Ranks(params)
+        with ranks.failing_together():
+            checkpoint = self._matched(read(), match)
+        if ranks:
+            # Ranks that agree on this much run the same collectives from here on.
+            sharded = [i for i, param in enumerate(params) if shards.process_groups(param)]
+            ranks.check_agreement(collective.facts_of(checkpoint, sharded))
+        with ranks.failing_together():
+            commit = self._stage(checkpoint, matching.by_position)
+        commit()
+
+    def _matched(self, checkpoint: Checkpoint, match: Match) -> Checkpoint:
         if checkpoint.algorithm is not self._algorithm:
             own = rules.class_name(self._algorithm, self.defaults)
             raise CheckpointError(
                 f"A checkpoint of {checkpoint.optimizer} cannot be loaded into {own}."
             )
-        checkpoint = match(checkpoint, self.param_groups)
-        groups, adopted, loaded = [], {}, {}
+        return match(checkpoint, self.param_groups)
+
+    def _stage(self, checkpoint: Checkpoint, match: Match) -> Callable[[], None]:
+        """Check and read a whole checkpoint. The function that it returns puts it in place."""
+        checkpoint = self._matched(checkpoint, match)
+        groups, adopted, builds = [], {}, {}
         for index, (own_group, saved) in enumerate(
             zip(self.param_groups, checkpoint.groups, strict=True)
         ):
@@ -165,8 +199,13 @@ class Stateful(torch.optim.Optimizer):
             options = Options.of(group)
             for param, position in zip(group["params"], saved["params"], strict=True):
                 if entry := checkpoint.entries[position]:
-                    name = checkpoint.names[position]
-                    loaded[param] = states.build(name, entry, param, self._algorithm, options)
+                    builds[param] = (checkpoint.names[position], entry, options)
+        # Sharded ones first: the others may fail on one rank, which then joins no collective.
+        loaded: dict[Tensor, State] = {param: {} for param in builds}
+        for param in sorted(builds, key=lambda param: not shards.process_groups(param)):
+            name, entry, options = builds[param]
+            work.check_param(param, layout_of(tuple(entry.moments), options, param.dtype))
+            loaded[param] = states.build(name, entry, param, self._algorithm, options)
 
         def commit() -> None:
             # In place, so that wrappers and schedulers that hold these see the load.

@@ -39,6 +39,12 @@ def process_groups(tensor: Any) -> tuple[Any, ...]:
     )
 
 
+def mesh_groups(tensor: Any) -> list[Any]:
+    """One process group for each dimension of a sharded tensor's mesh, replicated ones too."""
+    mesh = tensor.device_mesh
+    return [mesh.get_group(dim) for dim in range(mesh.ndim) if mesh.size(dim) > 1]
+
+
 def same_sharding(a: Any, b: Any) -> bool:
     if not (is_dtensor(a) and is_dtensor(b)):
         return is_dtensor(a) == is_dtensor(b)
@@ -70,6 +76,12 @@ def wrap_like(part: Tensor, model: Any) -> Tensor:
     )
 
 
+def _device_for(group: Any, device: torch.device) -> torch.device:
+    """A device that a group can reduce on. Offloaded shards may have a group for the GPU only."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
 def agree_on_peaks(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
     """Replace finite peaks by their maximum over their process groups, in one call per group."""
     shared: dict[Any, list[Tensor]] = {}
@@ -77,8 +89,7 @@ def agree_on_peaks(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
         for group in groups:
             shared.setdefault(group, []).append(tensor)
     for group, tensors in shared.items():
-        # Shards that are offloaded to the CPU may have a group that runs only on the GPU.
-        device = "cuda" if dist.get_backend(group) == "nccl" else tensors[0].device
+        device = _device_for(group, tensors[0].device)
         merged = torch.cat([tensor.flatten().to(device) for tensor in tensors])
         dist.all_reduce(merged, dist.ReduceOp.MAX, group=group)
         for tensor, part in zip(tensors, merged.split([t.numel() for t in tensors]), strict=True):
