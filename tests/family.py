@@ -22,7 +22,7 @@ class Case(NamedTuple):
     variants: list
     """Between them, every setting at a value that is not its default."""
     movement: float = 0.02
-    """How far fp16 moments may move the weights from the stock class's, relative to its movement."""
+    """How far fp16 moments may end from the stock class, relative to the weights' movement."""
     rounding: float = 2e-5
     """The same for fp32 moments."""
     shapes: list = SHAPES

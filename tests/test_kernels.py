@@ -1,8 +1,10 @@
 """What a kernel that works through pointers can get wrong."""
 
+import copy
 import os
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -238,9 +240,10 @@ PROBE = """
     import sys, torch, lowprec_optim as lp
     from tests.helpers import assert_same, step
     torch.set_num_threads(1)
+    backends = ("numba", "torch")
     halves = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16)
     for cls, options in ((lp.SGD, {"momentum": 0.5}), (lp.Lion, {})):
-        runs = [cls([halves.clone().requires_grad_()], backend=b, **options) for b in ("numba", "torch")]
+        runs = [cls([halves.clone().requires_grad_()], backend=b, **options) for b in backends]
         for opt in runs:
             step(opt, [halves[1:31745:31].repeat(64)])
         assert_same(*runs)
@@ -284,3 +287,58 @@ def test_more_than_2_to_the_31_elements():
     p.grad[:2000] = p.grad[-2000:] = 1
     lp.SGD([p], lr=0.5, backend="numba").step()
     assert (p[:2000] == -0.5).all() and (p[-2000:] == -0.5).all() and not p[-9000:-2000].any()
+
+
+def transpose(tensor):
+    tensor.data = tensor.data.t()
+
+
+def swap_moments(opt, p):
+    state = opt.state[p]
+    state["moment1"], state["moment1_scale"] = state["moment1"] * 2, state["moment1_scale"].clone()
+
+
+CHANGES = {
+    "nothing": lambda opt, p: None,
+    "weight moved": lambda opt, p: setattr(p, "data", p.data.clone()),
+    "weight transposed in place": lambda opt, p: transpose(p),
+    "weight cast": lambda opt, p: (setattr(p, "grad", None), setattr(p, "data", p.data.bfloat16())),
+    "buffer replaced": swap_moments,
+    "buffer transposed in place": lambda opt, p: transpose(opt.state[p]["moment1"]),
+    "step edited": lambda opt, p: opt.state[p]["step"].fill_(100),
+    "state reset": lambda opt, p: opt.reset_state(p),
+    "loaded": lambda opt, p: opt.load_state_dict(opt.state_dict()),
+    "flag": lambda opt, p: opt.param_groups[0].update(weight_decay=0.5),
+    "moments": lambda opt, p: opt.param_groups[0].update(amsgrad=True),
+    "format": lambda opt, p: opt.param_groups[0].update(moment_dtype="bf16"),
+    "regrouped": lambda opt, p: opt.param_groups[1]["params"].insert(
+        0, opt.param_groups[0]["params"].pop()
+    ),
+    "gradient transposed": lambda opt, p: opt.register_step_pre_hook(lambda *_: transpose(p.grad)),
+    "gradient missing": lambda opt, p: opt.register_step_pre_hook(
+        lambda *_: setattr(p, "grad", None)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_in_a_steady_run_takes_effect(eager, change):
+    """Steady steps reuse their tables. A copy of the optimizer has none to reuse."""
+    a, b, c = eager.params(randn([(8, 8)] * 3))
+    groups = [{"params": [a, b]}, {"params": [c], "lr": 0.1}]
+    opt = train(lp.Adam(groups, moment_dtype="fp16", backend=eager.backend), 4)
+    assert (opt._replay is not None) == (eager.backend != "torch")
+    results = []
+    for each in (copy.deepcopy(opt), opt):
+        CHANGES[change](each, params_of(each)[0])
+        results.append(train(each, 3, first=5))
+    assert_same(*results)
+
+
+def test_an_optimizer_keeps_no_dropped_tensor_alive():
+    opt = train(lp.AdamW([torch.ones(9, requires_grad=True)], moment_dtype="fp16"), 4)
+    (p,) = params_of(opt)
+    dropped = [weakref.ref(p.grad), weakref.ref(opt.state[p]["moment1"])]
+    opt.zero_grad()
+    opt.state.clear()
+    assert [reference() for reference in dropped] == [None, None]

@@ -7,6 +7,8 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ _MODULES = {"numba": ".cpu.launch", "triton": ".gpu.launch"}
 _FUSED = {"cpu": "numba", "cuda": "triton"}
 
 _Choice = tuple[str, Callable[[Batch], Launch]]
+_TORCH: _Choice = ("torch", TorchLaunch)
 
 
 def parse_backend(backend: object) -> str:
@@ -72,7 +75,7 @@ class Runner:
         if choice := self._choices.get((program, device)):
             return choice
         name = _FUSED.get(device.type, "torch") if self.backend == "auto" else self.backend
-        choice = ("torch", TorchLaunch)
+        choice = _TORCH
         if name != "torch" and program.weight_dtype != torch.float64:
             try:
                 module = importlib.import_module(_MODULES[name], __package__)
@@ -92,29 +95,38 @@ class Runner:
             )
             self._warned.add(name)
 
-    def prepare(self, batches: Sequence[Batch]) -> Callable[[], None]:
-        """Do all that can fail, changing nothing. The function that it returns takes the step."""
-        choices = [
-            self.choose(batch.program, batch.device)
-            if batch.addressable
-            else ("torch", TorchLaunch)
-            for batch in batches
-        ]
-        launches = [make(batch) for batch, (_, make) in zip(batches, choices, strict=True)]
+    def prepare(self, batches: Sequence[Batch]) -> "Step":
+        """Do all that can fail, changing nothing."""
+        launches, used, written = [], dict[torch.device, str](), list[Tensor]()
+        for batch in batches:
+            name, make = self.choose(batch.program, batch.device) if batch.addressable else _TORCH
+            launches.append((make(batch), batch.process_groups))
+            if name != "torch" or batch.device not in (*used, *self.active):
+                used[batch.device] = name
+            if name != "torch":
+                written += (tensor for job in batch.jobs for tensor in (job.weight, *job.buffers))
+        self.active |= used
+        return Step(launches, written)
 
-        def run() -> None:
-            shared, waiting = [], []
-            for batch, launch, (name, _) in zip(batches, launches, choices, strict=True):
-                if name != "torch" or batch.device not in self.active:
-                    self.active[batch.device] = name
-                peaks = launch.start()
-                if batch.process_groups and peaks is not None:
-                    shared.append((peaks, batch.process_groups))
-                    waiting.append(launch)
-                else:
-                    launch.finish()
-            shards.agree_on_peaks(shared)
-            for launch in waiting:
+
+@dataclass
+class Step:
+    """Launches that are ready, each with the process groups that it shares its scales across."""
+
+    launches: Sequence[tuple[Launch, tuple[Any, ...]]]
+    written: Sequence[Tensor]
+    """What kernels change through pointers, where autograd cannot see it."""
+
+    def __call__(self) -> None:
+        shared, waiting = [], []
+        for launch, groups in self.launches:
+            peaks = launch.start()
+            if groups and peaks is not None:
+                shared.append((peaks, groups))
+                waiting.append(launch)
+            else:
                 launch.finish()
-
-        return run
+        shards.agree_on_peaks(shared)
+        for launch in waiting:
+            launch.finish()
+        torch.autograd.graph.increment_version(self.written)

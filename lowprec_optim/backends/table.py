@@ -1,17 +1,17 @@
-"""The tables through which one launch of a fused kernel reaches many tensors.
-
-They are made anew for each step, since weights, gradients and state may all have been replaced.
-"""
+"""The tables through which one launch of a fused kernel reaches many tensors."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..storage import dither
 from .batch import Batch, Program
+
+Setting = tuple[int, tuple[float, ...]]
+"""A step count, and the coefficients that go with it."""
 
 
 class Columns:
@@ -36,27 +36,30 @@ class Table:
 
     def __init__(self, batch: Batch) -> None:
         self.columns = Columns(batch.program)
-        self._staged: list[tuple[Tensor, Tensor, bool]] = []
-        self._written: list[Tensor] = []
-        settings: dict[tuple[int, tuple[float, ...]], int] = {}
+        self.staged: list[tuple[Tensor, Tensor, bool]] = []
         cells: list[int] = []
-        for weight, grad, low, buffers, scales, step, coefficients in batch.jobs:
+        for weight, grad, low, buffers, scales, *_ in batch.jobs:
             tensors = [weight, grad, *buffers] if low is None else [weight, grad, *buffers, low]
             if not all(map(Tensor.is_contiguous, tensors)) or grad.is_neg():
                 tensors = self._stage(tensors)
-            cells += map(Tensor.data_ptr, tensors)
-            cells += map(Tensor.data_ptr, scales)
-            cells += (weight.numel(), settings.setdefault((step, coefficients), len(settings)))
-            self._written += (weight, *buffers)
+            cells += map(Tensor.data_ptr, (*tensors, *scales))
+            cells += (weight.numel(), 0)
         self.rows = np.array(cells, dtype=np.int64).reshape(len(batch.jobs), self.columns.width)
         self.sizes = self.rows[:, self.columns.size]
+        self._weight_bytes = batch.program.weight_dtype.itemsize
+        distinct: dict[Setting, int] = {}
+        used = [distinct.setdefault((j.step, j.coefficients), len(distinct)) for j in batch.jobs]
+        self.bind(self.rows[:, Columns.GRAD], list(distinct), used)
+
+    def bind(self, grads: ArrayLike, settings: Sequence[Setting], used: ArrayLike) -> None:
+        """Set what changes with each step: the gradients' addresses, and who uses which setting."""
+        self.rows[:, Columns.GRAD], self.rows[:, self.columns.setting] = grads, used
         if not self.rows[self.sizes > 0, : self.columns.size].all():
             raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
         offsets = np.array([dither.offsets(step) for step, _ in settings], dtype=np.int32)
         with np.errstate(over="ignore"):
             numbers = np.array([numbers for _, numbers in settings], dtype=np.float32)
         self.settings = np.hstack([offsets, numbers.view(np.int32)])
-        self._weight_bytes = batch.program.weight_dtype.itemsize
 
     def _stage(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The tensors in one dense layout, the weight's where it has one. Others get a stand-in."""
@@ -66,15 +69,19 @@ class Table:
             steps = zip(tensor.shape, tensor.stride(), strides, strict=True)
             if tensor.is_neg() or any(size > 1 and have != want for size, have, want in steps):
                 copy = tensor.new_empty_strided(tensor.shape, strides)
-                self._staged.append((tensor, copy, column != Columns.GRAD))
+                self.staged.append((tensor, copy, column != Columns.GRAD))
                 tensor = copy
             dense.append(tensor)
         return dense
 
-    def blocks(self, size: int) -> NDArray[np.int64]:
-        """Where each job's blocks start, then their total. An empty job has one, for its scale."""
+    def chunks(self, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Cut the jobs into chunks. An empty job gets one too, which writes its scales.
+
+        Returns the first chunk of each job, followed by their total, and the job of each chunk.
+        """
         counts = np.maximum(1, -(-self.sizes // size))
-        return np.concatenate([[0], np.cumsum(counts)])
+        jobs = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+        return np.concatenate([[0], np.cumsum(counts)]), jobs
 
     def weights_overlap(self) -> bool:
         """Whether two jobs share memory, so that they must not run at the same time."""
@@ -84,12 +91,10 @@ class Table:
         return bool((ends[:-1] > used[1:, Columns.WEIGHT]).any())
 
     def before_launch(self) -> None:
-        for tensor, copy, _ in self._staged:
+        for tensor, copy, _ in self.staged:
             copy.copy_(tensor)
 
     def after_launch(self) -> None:
-        for tensor, copy, written in self._staged:
+        for tensor, copy, written in self.staged:
             if written:
                 tensor.copy_(copy)
-        # Autograd cannot see writes through pointers.
-        torch.autograd.graph.increment_version(self._written)

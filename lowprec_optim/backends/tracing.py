@@ -22,7 +22,7 @@ class Emitter(Protocol):
         """The handle of a result of this dtype.
 
         The operations are `COMPARISONS`, add, sub, mul, div, and, or, shr, sqrt, where, bitcast
-        and convert. Arithmetic is IEEE's: correctly rounded, never fused or reordered.
+        and convert. Arithmetic is IEEE's: correctly rounded, and never reordered.
         """
 
 
@@ -68,6 +68,9 @@ class Symbol:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __invert__(self) -> Any:
+        return self == 0
+
     def sqrt(self) -> Any:
         return self._apply("sqrt", self.dtype, self)
 
@@ -99,11 +102,10 @@ class Symbol:
         if dtype == self.dtype:
             return self
         if self.dtype == torch.bfloat16:
-            wide = Symbol(self.emitter, self.handle, torch.int16).to(torch.int32)
+            wide = self.view(torch.int16).to(torch.int32)
             return (wide * 2**16).view(torch.float32).to(dtype)
         if dtype == torch.bfloat16:
-            top = self.view(torch.int32).bitwise_right_shift(16).to(torch.int16)
-            return Symbol(self.emitter, top.handle, dtype)
+            return self.view(torch.int32).bitwise_right_shift(16).to(torch.int16).view(dtype)
         return self._apply("convert", dtype, self)
 
     @classmethod

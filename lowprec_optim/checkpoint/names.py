@@ -10,7 +10,7 @@ from ..rules.base import Group
 
 SCALE_SUFFIX = ".SCALE_VALUE"
 
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 
 def buffer_key(param: str, buffer: str) -> str:
@@ -47,7 +47,7 @@ def of_groups(groups: Sequence[Group]) -> list[str]:
 
 
 def unwrapped(name: str) -> str:
-    """A name without what DistributedDataParallel and torch.compile put into it."""
+    """A name without what DDP, torch.compile and activation checkpointing put into it."""
     *path, last = name.split(".")
     return ".".join([*(part for part in path if part not in _WRAPPERS), last])
 

@@ -16,6 +16,7 @@ from ..rules.base import Group, Progress, Rule
 from ..storage.formats import Options
 from ..storage.layout import STAMP, STEP, Layout, State, layout_of
 from . import settings, work
+from .replay import Replay
 from .settings import Storage
 from .stateful import Stateful
 from .work import Batches, Item
@@ -28,6 +29,8 @@ class Optimizer(Stateful):
 
     _rule: ClassVar[Callable[[Group, Progress], Rule]]
     _variables: ClassVar[tuple[str, ...]] = (settings.VARIABLE,)
+
+    _replay: Replay | None = None
 
     def __init__(
         self, params: ParamsT, defaults: Group, storage: Storage, backend: str | None
@@ -88,6 +91,9 @@ class Optimizer(Stateful):
     @_disable_dynamo
     @torch.no_grad()
     def _step(self) -> None:
+        if self._replay and self._replay.step(self):
+            return
+        self._replay = None
         for groups in self._rounds():
             rebuilt: dict[Tensor, State] = {}
             items = [
@@ -113,18 +119,19 @@ class Optimizer(Stateful):
                 for param in (Counter(group["params"]) - Counter(set(group["params"]))).elements():
                     yield [(group, [param])]
 
+    def _layout(self, group: Group, dtype: torch.dtype, rank: int) -> Layout:
+        return layout_of(self._algorithm.moments(group, rank), Options.of(group), dtype)
+
     def _items(
         self, group: Group, params: Sequence[Tensor], rebuilt: dict[Tensor, State]
     ) -> Iterator[Item]:
-        options = Options.of(group)
         layouts: dict[tuple[torch.dtype, int], Layout] = {}
         for param in params:
             if (grad := param.grad) is None:
                 continue
             if (layout := layouts.get(kind := (param.dtype, param.ndim))) is None:
                 settings.check_dtype(param, type(self).__name__, RuntimeError)
-                needed = self._algorithm.moments(group, param.ndim)
-                layout = layouts[kind] = layout_of(needed, options, param.dtype)
+                layout = layouts[kind] = self._layout(group, *kind)
             work.check_grad(param, grad)
             state, fresh = self.state.get(param, {}), False
             if not layout.describes(state, param):
@@ -132,7 +139,7 @@ class Optimizer(Stateful):
                 entry = self._entry(param, group) or Entry(0, template=bool(group["lr"] == 0))
                 fresh = not entry.moments
                 state = rebuilt[param] = self._build(param, group, entry)
-            yield Item(param, grad, state, layout, group, state[STEP].item() + 1, fresh)
+            yield Item(param, grad, state, layout, group, int(state[STEP]) + 1, fresh)
 
     def _prepare(self, items: Sequence[Item]) -> Callable[[], None]:
         """Do all that can fail, changing nothing. The function that it returns takes the step."""
@@ -142,4 +149,6 @@ class Optimizer(Stateful):
             if (rule := chosen.get(key)) is None:
                 rule = chosen[key] = type(self)._rule(item.group, item.progress())
             batches.add(rule, item, item.grad, item.layout.slots)
-        return self._runner.prepare(batches.all())
+        step = self._runner.prepare(batches.all())
+        self._replay = Replay.record(self, items, batches, step)
+        return step

@@ -1,5 +1,6 @@
 """Muon."""
 
+import torch
 from torch import Tensor
 from torch.optim import Muon as TorchMuon
 from torch.optim.optimizer import ParamsT
@@ -7,9 +8,15 @@ from torch.optim.optimizer import ParamsT
 from ..rules import muon
 from ..rules.base import Group, Rule
 from ..rules.sgd import descend
+from ..storage.bits import on_xla
 from .settings import MomentDtype, stock_defaults
 from .staged import Staged
 from .work import Item
+
+
+def _xla_addmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
+    """torch_xla sends `addmm` to the host unless both factors are 1."""
+    return (beta * base.float() + alpha * (a @ b).float()).to(base.dtype)
 
 
 class Muon(Staged):
@@ -72,6 +79,6 @@ class Muon(Staged):
         rule = Rule(muon.accumulate, (1 - float(group["momentum"]),), (bool(group["nesterov"]),))
         self._apply(rule, item, grad, "moment1", out=change)
         change = change.bfloat16()
-        change = muon.orthogonalize(change, group)
+        change = muon.orthogonalize(change, group, _xla_addmm if on_xla(change) else torch.addmm)
         decay = float(group["lr"]) * float(group["weight_decay"])
         self._apply(Rule(descend, (muon.adjusted_lr(group, grad.shape), decay)), item, change)

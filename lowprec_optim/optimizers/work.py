@@ -26,8 +26,7 @@ class Item(NamedTuple):
     fresh: bool
 
     def progress(self) -> Progress:
-        dtypes = [slot.format.dtype for slot in self.layout.slots if slot.format.scaled]
-        return Progress(self.step, self.fresh, torch.finfo(dtypes[0]).eps if dtypes else 0.0)
+        return Progress(self.step, self.fresh, self.layout.resolution)
 
 
 def check_grad(param: Tensor, grad: Tensor) -> None:
@@ -64,6 +63,8 @@ class Batches:
 
     def __init__(self) -> None:
         self._batches: dict[tuple[Any, ...], Batch] = {}
+        self.members: dict[int, list[Item]] = {}
+        """The items behind the jobs of each batch, by its `id`."""
 
     def add(
         self,
@@ -108,6 +109,7 @@ class Batches:
                 rule.function, rule.flags, count, formats, weight.dtype, grad.dtype, low_dtype
             )
             batch = self._batches[key] = Batch(program, weight.device, groups, plain)
+        self.members.setdefault(id(batch), []).append(item)
         scales = [state[slot.scale_key] for slot in slots]
         batch.jobs.append(Job(weight, grad, low, buffers, scales, item.step, rule.coefficients))
 

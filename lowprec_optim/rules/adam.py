@@ -16,9 +16,9 @@ from .base import Algorithm, Group, Progress, Rule, Tensors, Update, direction
 
 
 def adam(w: Tensor, g: Tensor, moments: Tensors, k: Tensors, coupled: bool) -> Update:
-    sign, beta1, rest1, beta2, rest2, rate, eps, decay = k
+    beta1, rest1, beta2, rest2, rate, eps, decay = k
     m, v, *largest = moments
-    g = sign * g + decay * w if coupled else sign * g
+    g = g + decay * w if coupled else g
     m = beta1 * m + rest1 * g
     v = beta2 * v + rest2 * g * g
     largest = [old.maximum(v) for old in largest]
@@ -33,9 +33,10 @@ def rule(group: Group, progress: Progress) -> Rule:
     # The second bias correction is folded into the rate and eps.
     correction = math.sqrt(1 - beta2**progress.step)
     rate = lr * correction / (1 - beta1**progress.step)
-    averages = (beta1, 1 - beta1, beta2, 1 - beta2)
-    decay = decay if coupled else lr * decay
-    return Rule(adam, (direction(group), *averages, rate, eps * correction, decay), (coupled,))
+    # The direction is folded into what multiplies g, since g^2 does not need it.
+    averages = (beta1, (1 - beta1) * direction(group), beta2, 1 - beta2)
+    decay *= direction(group) if coupled else lr
+    return Rule(adam, (*averages, rate, eps * correction, decay), (coupled,))
 
 
 ALGORITHM = Algorithm(

@@ -6,9 +6,8 @@ w = w - adjusted lr * orthogonalize(u) - lr weight_decay w
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from .base import Algorithm, Group, Tensors, Update
@@ -23,7 +22,7 @@ def accumulate(_: Tensor, g: Tensor, moments: Tensors, k: Tensors, nesterov: boo
     return (m + rest * (g - m) if nesterov else m), (m,)
 
 
-def orthogonalize(matrix: Tensor, group: Group) -> Tensor:
+def orthogonalize(matrix: Tensor, group: Group, addmm: Callable[..., Tensor]) -> Tensor:
     """Push every singular value towards 1 by Newton-Schulz steps. Overwrites `matrix`."""
     a, b, c = group["ns_coefficients"]
     tall = matrix.shape[0] > matrix.shape[1]
@@ -31,8 +30,8 @@ def orthogonalize(matrix: Tensor, group: Group) -> Tensor:
     matrix.div_(matrix.norm().clamp(min=group["eps"]))
     for _ in range(group["ns_steps"]):
         gram = matrix @ matrix.T
-        gram = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        matrix = torch.addmm(matrix, gram, matrix, beta=a)
+        gram = addmm(gram, gram, gram, beta=b, alpha=c)
+        matrix = addmm(matrix, gram, matrix, beta=a)
     return matrix.T if tall else matrix
 
 

@@ -25,7 +25,7 @@ def _xla_bitcast(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     # The conversion is for 0-dim tensors, which torch_xla widens when they meet a Python number.
     source, target = ("f32", "s32") if dtype == torch.int32 else ("s32", "f32")
     op: Callable[[Tensor], Tensor] = xla_op_registry.register(
-        f"bitcast_{target}", lambda value: value.convert(source).bitcast(target)
+        f"bitcast_{target}", lambda value: value.cast(source).bitcast(target)
     )
     return op
 

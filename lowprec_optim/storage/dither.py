@@ -28,6 +28,7 @@ SHIFT_STREAMS = range(1 + SLOTS, 1 + 2 * SLOTS)
 STREAMS = 1 + 2 * SLOTS
 
 _FP16_NORMAL = 2.0**-14
+_DROPPED = {torch.float16: 13, torch.bfloat16: 16}
 
 
 def offsets(step: int) -> tuple[int, ...]:
@@ -59,13 +60,18 @@ def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
     return from_bits((to_bits(value) + noise) & -(2**count))
 
 
+def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:
+    """`round_to` for values that are known to lie in the normal range of the dtype."""
+    return drop_bits(value, phase, _DROPPED[dtype]).to(dtype)
+
+
 def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = True) -> Tensor:
     """Round bounded fp32 values to fp16 or bf16. Representable ones come through unchanged."""
     if dtype == torch.bfloat16:
-        return drop_bits(value, phase, 16).to(dtype)
+        return round_normal(value, phase, dtype)
     # fp16's subnormals are evenly spaced. Lifted into its first binade, they lose the same
     # 13 bits as any other value.
     size = value.abs() if signed else value
     lift = torch.where(size < _FP16_NORMAL, _FP16_NORMAL, 0.0).to(torch.float32)
-    size = drop_bits(size + lift, phase, 13) - lift
+    size = drop_bits(size + lift, phase, _DROPPED[dtype]) - lift
     return (from_bits(to_bits(size) | (to_bits(value) & SIGN)) if signed else size).to(dtype)

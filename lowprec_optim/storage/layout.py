@@ -76,6 +76,13 @@ class Layout(NamedTuple):
     slots: tuple[Slot, ...]
     low: torch.dtype | None
 
+    @property
+    def resolution(self) -> float:
+        """The relative spacing of 16-bit moments, or 0."""
+        return max(
+            (torch.finfo(s.format.dtype).eps for s in self.slots if s.format.scaled), default=0.0
+        )
+
     def has_formats(self, state: Mapping[str, Any]) -> bool:
         """Whether `state` has these buffers in these formats, wherever they are."""
         dtypes = {slot.key: slot.format.dtype for slot in self.slots} | {LOW: self.low}

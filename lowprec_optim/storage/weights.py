@@ -31,7 +31,11 @@ def narrow(
     """The weight and the low bits that stand for a master value."""
     if dtype not in HALVES:
         return master, None
-    master = dither.bound(master, torch.finfo(dtype).max)
+    most = torch.finfo(dtype).max
+    if dtype == torch.bfloat16 and low_dtype is None:
+        # Cheaper than bounding: cut off with no dither, the largest values, inf and NaN are safe.
+        return dither.round_to(master, torch.where(master.abs() < most, phase, 0), dtype), None
+    master = dither.bound(master, most)
     if low_dtype is None:
         return dither.round_to(master, phase, dtype), None
     bits = to_bits(dither.drop_bits(master, phase, 8) if low_dtype == torch.int8 else master)

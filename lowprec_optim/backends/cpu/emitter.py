@@ -8,6 +8,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from ...storage.bits import MAGNITUDE
 from ..tracing import COMPARISONS, Symbol
 
 I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
@@ -21,6 +22,7 @@ TYPES = {
     torch.float32: ir.FloatType(),
     torch.float64: ir.DoubleType(),
 }
+_INTRINSICS = {"sqrt": "llvm.sqrt.", "fma": "llvm.fmuladd."}
 _INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
 
 
@@ -55,9 +57,9 @@ class LLVMEmitter:
             return builder.bitcast(values[0], result)
         if op == "convert":
             return self._convert(operands[0], dtype, result)
-        if op == "sqrt":
+        if op in _INTRINSICS:
             return self.call(
-                "llvm.sqrt." + ("f32" if lanes == 1 else f"v{lanes}f32"), result, *values
+                _INTRINSICS[op] + ("f32" if lanes == 1 else f"v{lanes}f32"), result, *values
             )
         if not source.is_floating_point:
             if op in COMPARISONS:
@@ -140,29 +142,39 @@ class LLVMEmitter:
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
-class Largest:
-    """A running maximum of fp32 sizes. It compares their bits, so NaN is the largest of all."""
+class Extreme:
+    """A running maximum or minimum of fp32 sizes. It compares bits, so NaN is the largest."""
 
-    def __init__(self, emitter: LLVMEmitter, lanes: int) -> None:
-        self._emitter, self._lanes = emitter, lanes
-        self._cells = {count: emitter.allocate(count) for count in (1, lanes)}
+    def __init__(self, emitter: LLVMEmitter, smallest: bool = False) -> None:
+        self._e = emitter
+        self._op, self._start = ("smin", I32(MAGNITUDE)) if smallest else ("smax", I32(0))
+        self._cells = {count: emitter.allocate(count) for count in (1, 8)}
         self.reset()
 
     def reset(self) -> None:
         for lanes, cell in self._cells.items():
-            self._emitter.store(cell, I64(0), self._emitter.symbol(I32(0), torch.int32), lanes)
+            self._e.store(cell, I64(0), self._e.symbol(self._start, torch.int32), lanes)
 
-    def _load(self, lanes: int) -> Any:
-        return self._emitter.load(self._cells[lanes], I64(0), torch.int32, lanes)
+    def _combine(self, value: ir.Value) -> Any:
+        lanes = _lanes(value)
+        old = self._e.load(self._cells[lanes], I64(0), torch.int32, lanes).handle
+        name = f"llvm.{self._op}." + ("i32" if lanes == 1 else f"v{lanes}i32")
+        return self._e.symbol(self._e.call(name, value.type, old, value), torch.int32)
 
-    def add(self, size: Any, lanes: int) -> None:
-        larger = self._load(lanes).maximum(size.view(torch.int32))
-        self._emitter.store(self._cells[lanes], I64(0), larger, lanes)
+    def add(self, index: ir.Value, lanes: int, size: Any) -> None:
+        bits = size.view(torch.int32).handle
+        # Folding a long vector into 8 lanes saves registers.
+        for first in range(0, lanes, 8):
+            part = bits
+            if lanes > 1:
+                places = ir.VectorType(I32, 8)(list(range(first, first + 8)))
+                part = self._e.builder.shuffle_vector(bits, bits, places)
+            self._e.store(self._cells[_lanes(part)], I64(0), self._combine(part), _lanes(part))
 
     def value(self) -> Any:
-        name = f"llvm.vector.reduce.smax.v{self._lanes}i32"
-        across = self._emitter.call(name, I32, self._load(self._lanes).handle)
-        return self._emitter.symbol(across, torch.int32).maximum(self._load(1)).view(torch.float32)
+        vector = self._e.load(self._cells[8], I64(0), torch.int32, 8).handle
+        across = self._e.call(f"llvm.vector.reduce.{self._op}.v8i32", I32, vector)
+        return self._combine(across).view(torch.float32)
 
 
 # For processors without fp16 conversions, where LLVM would call a library that is not loaded.

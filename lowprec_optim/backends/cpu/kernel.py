@@ -4,27 +4,32 @@ Every thread runs the same function, which takes chunks from a shared counter un
 A chunk is a run of blocks in one tensor. Blocks are fixed by position, so the result does not
 depend on which thread ran what.
 
-In the `UPDATE` phase a block takes two loops. The first reads memory, writes the weights, and
-leaves the new fp32 values of the moments in the cache. The second encodes them, now that their
-peak is known. The `SETTLE` phase writes each scale, and moves the blocks that have another.
+The `UPDATE` phase runs one loop over a block. It writes the weights, and the moments as if all
+of them were normal numbers of their format at the present scale, and keeps their fp32 values in
+the cache. Only where that was not so does a second loop encode them in full.
+
+The `SETTLE` phase writes each scale, and moves the blocks that have another.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import torch
 from llvmlite import ir
 
 from ...storage import codec, dither, scales, weights
-from ...storage.bits import from_bits
+from ...storage.bits import from_bits, power
 from ..batch import Program
 from ..table import Columns
-from .emitter import I32, I64, Largest, LLVMEmitter
+from .emitter import I32, I64, Extreme, LLVMEmitter
+from .pipeline import Pipeline
 
-LANES = 8
+LANES = 16
 BLOCK = 1024
+PREFETCH = 512
 BLOCKS_PER_CHUNK = 32
 CHUNK = BLOCK * BLOCKS_PER_CHUNK
 UPDATE, SETTLE = 0, 1
@@ -102,84 +107,100 @@ class _Chunk:
         with self.b.if_then(self.is_first):
             for slot, trial in trials.items():
                 e.store(self.task[Task.TRIALS], self._of_job(slot), trial.to(torch.int8))
-        scratch = {slot: e.allocate(BLOCK) for slot in self.scaled}
-        peaks = {slot: Largest(e, LANES) for slot in self.scaled}
+        peaks = {slot: Extreme(e) for slot in self.scaled}
         with self._blocks() as (start, stop):
-            sizes = {slot: Largest(e, LANES) for slot in self.scaled}
-
-            def advance(index: ir.Value, lanes: int) -> None:
-                for slot, value in enumerate(self._advance(index, lanes, units)):
-                    if slot in scratch:
-                        e.store(scratch[slot], self.b.sub(index, start), value, lanes)
-                        sizes[slot].add(value.abs(), lanes)
-                    else:
-                        e.store(self._buffer(slot), index, value.to(formats[slot].dtype), lanes)
-
-            self._elements(start, stop, advance)
-            shifts = {}
-            for slot, fmt in self.scaled.items():
-                peak = self._finite_peak(slot, scratch[slot], self.b.sub(stop, start), sizes[slot])
-                peaks[slot].add(peak, 1)
-                shifts[slot] = scales.for_block(peak, trials[slot], fmt)
-                e.store(
-                    self.task[Task.SHIFTS], self._of_block(start, slot), shifts[slot].to(torch.int8)
-                )
-
-            def encode(index: ir.Value, lanes: int) -> None:
-                self._prefetch(index, lanes)
-                for slot, fmt in self.scaled.items():
-                    value = e.load(scratch[slot], self.b.sub(index, start), torch.float32, lanes)
-                    phase = self._phase(index, lanes, dither.MOMENT_STREAMS[slot])
-                    e.store(
-                        self._buffer(slot),
-                        index,
-                        codec.encode(value, shifts[slot], phase, fmt),
-                        lanes,
+            largest = {slot: Extreme(e) for slot in self.scaled}
+            smallest = {slot: Extreme(e, smallest=True) for slot in self.scaled}
+            loop, scratch = Pipeline(e, BLOCK), {}
+            for slot, value in enumerate(self._advance(loop, units)):
+                fmt = formats[slot]
+                if fmt.scaled:
+                    scratch[slot] = loop.keep(value)
+                    loop.output(value.abs(), largest[slot].add)
+                    loop.output(value.abs(), smallest[slot].add)
+                    phase = loop.input(
+                        torch.int32, partial(self._phase, dither.MOMENT_STREAMS[slot])
                     )
-
-            self._elements(start, stop, encode)
-        for slot, largest in peaks.items():
+                    value = dither.round_normal(
+                        value * loop.fixed(power(trials[slot])), phase, fmt.dtype
+                    )
+                loop.output(value.to(fmt.dtype), partial(self._store, self.columns.buffers[slot]))
+            loop.run(start, stop, LANES)
+            for slot, fmt in self.scaled.items():
+                unbounded = ~(largest[slot].value() <= codec.ceiling(fmt))
+                with self.b.if_then(unbounded.handle, likely=False):
+                    self._bound(slot, scratch[slot], self.b.sub(stop, start), largest[slot])
+                peak = largest[slot].value()
+                peaks[slot].add(start, 1, peak)
+                shift = scales.for_block(peak, trials[slot], fmt)
+                e.store(self.task[Task.SHIFTS], self._of_block(start, slot), shift.to(torch.int8))
+                subnormal = (
+                    smallest[slot].value() * power(shift) < torch.finfo(fmt.dtype).smallest_normal
+                )
+                with self.b.if_then(
+                    (unbounded | (shift != trials[slot]) | (subnormal & (peak > 0))).handle
+                ):
+                    self._encode(slot, scratch[slot], start, stop, shift)
+        for slot, extreme in peaks.items():
             pointer = e.element(self.task[Task.PEAKS], self._of_job(slot), I32)
-            self.b.atomic_rmw("max", pointer, largest.value().view(torch.int32).handle, "monotonic")
+            self.b.atomic_rmw("max", pointer, extreme.value().view(torch.int32).handle, "monotonic")
 
-    def _advance(self, index: ir.Value, lanes: int, units: list[Any]) -> list[Any]:
-        """Update some weights, and return the new values of their moments."""
-        e, row, program, columns = self.e, self.row, self.program, self.columns
+    def _advance(self, loop: Pipeline, units: list[Any]) -> list[Any]:
+        """Have the loop update the weights. Returns the new values of the moments."""
+        program, columns = self.program, self.columns
+
+        def read(column: int, dtype: torch.dtype) -> Any:
+            return loop.input(dtype, partial(self._load, column, dtype))
+
         master, values = program.advance(
-            e.load(row[columns.WEIGHT], index, program.weight_dtype, lanes),
-            e.load(row[columns.GRAD], index, program.grad_dtype, lanes),
-            e.load(row[columns.low], index, program.low_dtype, lanes)
-            if program.low_dtype
-            else None,
+            read(columns.WEIGHT, program.weight_dtype),
+            read(columns.GRAD, program.grad_dtype),
+            read(columns.low, program.low_dtype) if program.low_dtype else None,
             [
-                e.load(self._buffer(s), index, fmt.dtype, lanes)
-                for s, fmt in enumerate(program.formats)
+                read(*each)
+                for each in zip(columns.buffers, (f.dtype for f in program.formats), strict=True)
             ],
-            units,
-            self.coefficients,
+            [loop.fixed(unit) for unit in units],
+            [loop.fixed(coefficient) for coefficient in self.coefficients],
         )
-        phase = self._phase(index, lanes, dither.WEIGHT_STREAM)
+        phase = loop.input(torch.int32, partial(self._phase, dither.WEIGHT_STREAM))
         weight, low = weights.narrow(master, phase, program.weight_dtype, program.low_dtype)
-        e.store(row[columns.WEIGHT], index, weight, lanes)
+        loop.output(weight, partial(self._store, columns.WEIGHT))
         if low is not None:
-            e.store(row[columns.low], index, low, lanes)
+            loop.output(low, partial(self._store, columns.low))
         return values
 
-    def _finite_peak(self, slot: int, scratch: ir.Value, count: ir.Value, sizes: Largest) -> Any:
-        """The peak of a block. Only one that holds inf, NaN or nearly inf needs bounding."""
-        fmt = self.scaled[slot]
-        with self.b.if_then(
-            self.b.not_((sizes.value() <= codec.ceiling(fmt)).handle), likely=False
-        ):
-            sizes.reset()
+    def _load(self, column: int, dtype: torch.dtype, index: ir.Value, lanes: int) -> Any:
+        if lanes > 1:
+            for line in range(0, lanes, 64 // dtype.itemsize):
+                self.e.prefetch(self.row[column], self.b.add(index, I64(PREFETCH + line)), dtype)
+        return self.e.load(self.row[column], index, dtype, lanes)
 
-            def bound(index: ir.Value, lanes: int) -> None:
-                value = codec.bounded(self.e.load(scratch, index, torch.float32, lanes), fmt)
-                self.e.store(scratch, index, value, lanes)
-                sizes.add(codec.finite_size(value), lanes)
+    def _store(self, column: int, index: ir.Value, lanes: int, value: Any) -> None:
+        self.e.store(self.row[column], index, value, lanes)
 
-            self._elements(I64(0), count, bound)
-        return sizes.value()
+    def _bound(self, slot: int, scratch: ir.Value, count: ir.Value, largest: Extreme) -> None:
+        """For a block that holds inf, NaN or nearly inf: bound it, and find its finite peak."""
+        largest.reset()
+
+        def bound(index: ir.Value, lanes: int) -> None:
+            value = self.e.load(scratch, index, torch.float32, lanes)
+            value = codec.bounded(value, self.scaled[slot])
+            self.e.store(scratch, index, value, lanes)
+            largest.add(index, lanes, codec.finite_size(value))
+
+        self._elements(I64(0), count, bound)
+
+    def _encode(
+        self, slot: int, scratch: ir.Value, start: ir.Value, stop: ir.Value, shift: Any
+    ) -> None:
+        def encode(index: ir.Value, lanes: int) -> None:
+            value = self.e.load(scratch, self.b.sub(index, start), torch.float32, lanes)
+            phase = self._phase(dither.MOMENT_STREAMS[slot], index, lanes)
+            stored = codec.encode(value, shift, phase, self.scaled[slot])
+            self.e.store(self._buffer(slot), index, stored, lanes)
+
+        self._elements(start, stop, encode)
 
     def settle(self) -> None:
         for slot, fmt in enumerate(self.program.formats):
@@ -202,7 +223,7 @@ class _Chunk:
 
             def move(index: ir.Value, lanes: int) -> None:
                 stored = e.load(self._buffer(slot), index, fmt.dtype, lanes)
-                phase = self._phase(index, lanes, dither.SHIFT_STREAMS[slot])
+                phase = self._phase(dither.SHIFT_STREAMS[slot], index, lanes)
                 e.store(
                     self._buffer(slot), index, codec.move(stored, own, shift, phase, fmt), lanes
                 )
@@ -210,15 +231,7 @@ class _Chunk:
             with self.b.if_then((own != shift).handle):
                 self._elements(start, stop, move)
 
-    def _prefetch(self, index: ir.Value, lanes: int) -> None:
-        """Keep memory busy with the next block while this one is encoded from the cache."""
-        if lanes > 1:
-            program = self.program
-            dtypes = [program.weight_dtype, program.grad_dtype, *(f.dtype for f in program.formats)]
-            for column, dtype in enumerate([*dtypes, *filter(None, [program.low_dtype])]):
-                self.e.prefetch(self.row[column], self.b.add(index, I64(BLOCK)), dtype)
-
-    def _phase(self, index: ir.Value, lanes: int, stream: int) -> Any:
+    def _phase(self, stream: int, index: ir.Value, lanes: int) -> Any:
         walk = dither.walk(self.e.symbol(self.b.trunc(index, I32), torch.int32))
         if lanes == 1:
             return walk + self.offsets[stream]

@@ -26,15 +26,14 @@ def prepare(program: Program, device: torch.device) -> type["NumbaLaunch"]:
 class NumbaLaunch:
     def __init__(self, batch: Batch) -> None:
         self._kernel = compiled(batch.program)
-        self._table = table = Table(batch)
-        jobs, first_chunks = len(batch.jobs), table.blocks(kernel.CHUNK)
-        chunks = int(first_chunks[-1])
+        self.table = table = Table(batch)
+        first_chunks, chunk_jobs = table.chunks(kernel.CHUNK)
+        jobs, chunks = len(batch.jobs), len(chunk_jobs)
         self._arrays: dict[Task, NDArray[Any]] = {
             Task.ROWS: table.rows,
-            Task.SETTINGS: table.settings,
-            Task.CHUNK_JOBS: np.repeat(np.arange(jobs, dtype=np.int64), np.diff(first_chunks)),
+            Task.CHUNK_JOBS: chunk_jobs,
             Task.FIRST_CHUNKS: first_chunks,
-            Task.PEAKS: np.zeros((jobs, SLOTS), np.float32),
+            Task.PEAKS: np.empty((jobs, SLOTS), np.float32),
             Task.TRIALS: np.empty((jobs, SLOTS), np.int8),
             Task.SHIFTS: np.empty((chunks, kernel.BLOCKS_PER_CHUNK, SLOTS), np.int8),
         }
@@ -50,10 +49,12 @@ class NumbaLaunch:
         threads.run(self._kernel, self._task.ctypes.data, self._threads)
 
     def start(self) -> Tensor:
-        self._table.before_launch()
+        self.table.before_launch()
+        self._task[Task.SETTINGS] = self.table.settings.ctypes.data
+        self._arrays[Task.PEAKS].fill(0)
         self._run(kernel.UPDATE)
         return torch.from_numpy(self._arrays[Task.PEAKS])
 
     def finish(self) -> None:
         self._run(kernel.SETTLE)
-        self._table.after_launch()
+        self.table.after_launch()

@@ -1,0 +1,95 @@
+"""The optimizers that the benchmarks compare, and what all benchmarks share."""
+
+import importlib
+import json
+import platform
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import lowprec_optim as lp
+
+Factory = Callable[..., torch.optim.Optimizer]
+RESULTS = Path("results")
+
+
+def lazy(module: str, name: str, **options: Any) -> Factory:
+    return lambda params, **more: getattr(importlib.import_module(module), name)(
+        params, **options, **more
+    )
+
+
+class PlainScheme(torch.optim.AdamW):
+    """AdamW with the moments of Paddle's XPU kernel: scaled to 32752, then the nearest fp16."""
+
+    def step(self, closure: None = None) -> None:
+        super().step()
+        for state in self.state.values():
+            for moment in (state["exp_avg"], state["exp_avg_sq"]):
+                if peak := float(moment.abs().max()):
+                    moment.copy_(moment.mul_(32752 / peak).half()).div_(32752 / peak)
+
+
+OURS = "ours fp16"
+FUSED = "torch fused"
+ADAMW: dict[str, Factory] = {
+    OURS: partial(lp.AdamW, moment_dtype="fp16"),
+    "ours bf16": partial(lp.AdamW, moment_dtype="bf16"),
+    FUSED: partial(torch.optim.AdamW, fused=True),
+    "torch default": torch.optim.AdamW,
+    "torch foreach": partial(torch.optim.AdamW, foreach=True),
+    "bitsandbytes 8-bit": lazy("bitsandbytes.optim", "AdamW8bit"),
+    "torchao 8-bit": lazy("torchao.optim", "AdamW8bit"),
+    "torchao bf16 SR": lazy("torchao.optim", "_AdamW", bf16_stochastic_round=True),
+    "optimi Kahan": lazy("optimi", "AdamW", kahan_sum=True),
+    "DeepSpeed CPUAdam": lazy("deepspeed.ops.adam", "DeepSpeedCPUAdam"),
+}
+BF16_ONLY = ("torchao bf16 SR", "optimi Kahan")
+
+
+def machine(device: torch.device) -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    facts = dict(map(str.strip, line.split(":", 1)) for line in lines if ":" in line)
+    wanted = {
+        "torch",
+        "numba",
+        "triton",
+        "torch-xla",
+        "bitsandbytes",
+        "torchao",
+        "torch-optimi",
+        "deepspeed",
+        "transformers",
+    }
+    return {
+        "cpu": {
+            key: facts.get(key, platform.machine()) for key in ("model name", "cpu family", "model")
+        },
+        "threads": torch.get_num_threads(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "python": platform.python_version(),
+        "versions": {
+            d.name: d.version
+            for d in metadata.distributions()
+            if d.name.replace("_", "-") in wanted
+        },
+    }
+
+
+def record(name: str, results: Any, device: torch.device) -> None:
+    RESULTS.mkdir(exist_ok=True)
+    text = json.dumps({"machine": machine(device), "results": results}, indent=1)
+    (RESULTS / f"{name}.json").write_text(text)
+
+
+def print_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """As Markdown, which reads well enough in a terminal and goes into the docs as it is."""
+    header = list(header)
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()

@@ -1,0 +1,71 @@
+"""Symbols as lines of Triton source."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..tracing import COMPARISONS, Symbol
+
+TYPES = {
+    torch.bool: "tl.int1",
+    torch.int8: "tl.int8",
+    torch.int16: "tl.int16",
+    torch.int32: "tl.int32",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.int16",
+    torch.float32: "tl.float32",
+    torch.float64: "tl.float64",
+}
+_TEMPLATES = {
+    **{op: f"{{0}} {sign} {{1}}" for op, sign in COMPARISONS.items()},
+    # The dither counts on integers that wrap around.
+    **{op: f"tl.{op}({{0}}, {{1}}, sanitize_overflow=False)" for op in ("add", "sub", "mul")},
+    # `/` and `tl.sqrt` are approximate, and flush subnormals.
+    "div": "tl.div_rn({0}, {1})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "shr": "{0} >> {1}",
+    "where": "tl.where({0}, {1}, {2})",
+    "bitcast": "{0}.to({type}, bitcast=True)",
+    "convert": "{0}.to({type})",
+}
+
+
+class TritonEmitter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def name(self, expression: str) -> str:
+        """A new variable with this value."""
+        name = f"v{len(self.lines)}"
+        self.line(f"{name} = {expression}")
+        return name
+
+    def symbol(self, expression: str, dtype: torch.dtype) -> Any:
+        return Symbol(self, self.name(expression), dtype)
+
+    def constant(self, number: float, dtype: torch.dtype) -> str:
+        if dtype != torch.float32:
+            return self.name(f"tl.full((), {int(number)}, {TYPES[dtype]})")
+        # By its bits: Triton takes a literal outside fp32's normal range for an fp64 one.
+        (bits,) = struct.unpack("<i", struct.pack("<f", number))
+        return self.name(f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)")
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> str:
+        names = [operand.handle for operand in operands]
+        return self.name(_TEMPLATES[op].format(*names, type=TYPES[dtype]))

@@ -1,0 +1,102 @@
+"""A batch on the GPU kernels. Nothing here waits for the device."""
+
+import linecache
+import os
+from contextlib import AbstractContextManager
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...storage.dither import SLOTS
+from ..batch import Batch, Program
+from ..table import Table
+from . import kernel, trial
+
+# Unfused, a rule rounds alike in all of its kernels. The arithmetic hides behind memory anyway.
+OPTIONS = {"num_warps": kernel.WARPS, "enable_fp_fusion": False}
+
+
+@cache
+def kernels(program: Program) -> dict[str, Any]:
+    """`kernel.KERNELS`, as Triton functions."""
+    text = kernel.source(program)
+    # Triton asks `inspect` for a function's source, which then finds it here.
+    name = f"lowprec_optim_{xxhash.xxh3_64_hexdigest(text.encode())}.py"
+    linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+    namespace: dict[str, Any] = {"__name__": name.removesuffix(".py")}
+    exec(compile(text, name, "exec"), namespace)
+    return namespace
+
+
+@cache
+def prepare(program: Program, device: torch.device) -> type["TritonLaunch"]:
+    """Compile the kernels and try them out, or raise why they cannot run."""
+    if device.type != ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"):
+        raise RuntimeError("it runs on CUDA and ROCm, or with TRITON_INTERPRET=1 on the CPU")
+    trial.compare(TritonLaunch, program, device)
+    return TritonLaunch
+
+
+class TritonLaunch:
+    def __init__(self, batch: Batch) -> None:
+        self._kernels, self._device = kernels(batch.program), batch.device
+        self.table = Table(batch)
+        self._first_chunks, chunk_jobs = self.table.chunks(kernel.CHUNK)
+        self._chunk_jobs = chunk_jobs.astype(np.int32)
+        self._apart = self.table.weights_overlap()
+        self._arguments: list[Tensor] = []
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self._device.type == "cpu":
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _launch(self, name: str, first: int, stop: int) -> None:
+        # The interpreter computes with numpy, which would warn of what IEEE defines.
+        interpreted = self._device.type == "cpu"
+        context: AbstractContextManager[Any] = (
+            np.errstate(all="ignore") if interpreted else torch.cuda.device(self._device)
+        )
+        if stop > first:
+            with context:
+                self._kernels[name][(int(stop - first),)](*self._arguments, int(first), **OPTIONS)
+
+    def _edges(self) -> NDArray[np.int32]:
+        """The last chunk of each job that ends inside a block, and all of a misaligned one's."""
+        table = self.table
+        misaligned = (table.rows[:, : table.columns.tensor_count] % 16).any(axis=1)
+        edges = misaligned[self._chunk_jobs]
+        edges[self._first_chunks[1:][table.sizes % kernel.BLOCK > 0] - 1] = True
+        return np.flatnonzero(edges).astype(np.int32)
+
+    def start(self) -> Tensor:
+        table, device, chunks = self.table, self._device, len(self._chunk_jobs)
+        peaks = torch.zeros(len(table.rows), SLOTS, dtype=torch.int32, device=device)
+        edges = self._edges()
+        self._arguments = [
+            *map(self._upload, (table.rows, table.settings, self._chunk_jobs, self._first_chunks)),
+            peaks,
+            torch.empty_like(peaks, dtype=torch.int8),
+            torch.empty(chunks, kernel.BLOCKS_PER_CHUNK, SLOTS, dtype=torch.int8, device=device),
+            self._upload(np.append(edges, np.int32(0))),  # Never empty.
+        ]
+        table.before_launch()
+        bounds = self._first_chunks if self._apart else np.array([0, chunks])
+        for chunk_span, edge_span in zip(
+            pairwise(bounds), pairwise(np.searchsorted(edges, bounds)), strict=True
+        ):
+            self._launch("update", *chunk_span)
+            self._launch("update_edges", *edge_span)
+        return peaks.view(torch.float32)
+
+    def finish(self) -> None:
+        self._launch("settle", 0, len(self._chunk_jobs))
+        self._arguments = []
+        self.table.after_launch()

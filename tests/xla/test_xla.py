@@ -1,0 +1,132 @@
+"""On real torch_xla, judged by its own metrics. `make test-xla` runs these."""
+
+import math
+
+import pytest
+import torch
+
+import lowprec_optim as lp
+
+from ..family import every_optimizer
+from ..helpers import Target, assert_same, error, flat, params_of, randn, train, weights
+
+torch_xla = pytest.importorskip("torch_xla")
+metrics = pytest.importorskip("torch_xla.debug.metrics")
+xm = pytest.importorskip("torch_xla.core.xla_model")
+
+XLA, CPU = Target("auto", "xla"), Target("auto", "cpu")
+
+
+def count(name):
+    return (metrics.metric_data(name) or (0,))[0]
+
+
+def scheduled_steps(opt, numbers):
+    """Steps under a schedule that passes through 0 and 1. Returns the transfers to the host."""
+    transfers = 0
+    for number in numbers:
+        group = opt.param_groups[0]
+        group["lr"] = 0.0 if number % 50 == 0 else 1.0 if number == 77 else 1e-4 * number
+        beta = 0.85 + 0.05 * math.cos(number)
+        if "betas" in group:
+            group["betas"] = (beta, beta if number % 7 == 0 else 0.99)
+        group.update({key: beta for key in ("momentum", "beta1", "alpha") if key in group})
+        for p, grad in zip(
+            params_of(opt), randn([p.shape for p in params_of(opt)], number), strict=True
+        ):
+            p.grad = grad.to(p.dtype).to(p.device)
+        before = count("TransferFromDeviceTime")
+        opt.step()
+        transfers += count("TransferFromDeviceTime") - before
+        torch_xla.sync()
+    return transfers
+
+
+@every_optimizer
+@pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [(torch.float32, {"moment_dtype": "fp16"}), (torch.bfloat16, {"extra_weight_bits": 8})],
+    ids=["fp16 moments", "bf16 weights"],
+)
+def test_no_fallback_transfer_or_compilation_after_warm_up(case, dtype, storage, tmp_path):
+    manual = (
+        {"lr": 0.0, "relative_step": False}
+        if case.name == "Adafactor" and dtype == torch.float32
+        else {}
+    )
+    opt = XLA.build(case.cls, randn(case.shapes[:2]), dtype, **case.options, **storage, **manual)
+    metrics.clear_all()
+    assert scheduled_steps(opt, range(2)) == 0
+    compiled = count("CompileTime")
+    assert scheduled_steps(opt, range(2, 202)) == 0
+    assert count("CompileTime") == compiled
+    lp.save(opt, tmp_path / "f")
+    for load in (
+        lambda: lp.load(opt, tmp_path / "f"),
+        lambda: opt.load_state_dict(opt.state_dict()),
+    ):
+        load()
+        scheduled_steps(opt, [202])
+        compiled = count("CompileTime")
+        assert scheduled_steps(opt, range(203, 260)) == 0
+        assert count("CompileTime") == compiled
+    assert not [
+        name
+        for name in metrics.counter_names()
+        if "aten::" in name and name != "aten::_local_scalar_dense"
+    ]
+    metrics.clear_all()
+    scheduled_steps(opt, range(3))
+    assert not [name for name in metrics.counter_names() if "aten::" in name]
+    assert weights(opt).isfinite().all()
+
+
+@every_optimizer
+def test_results_agree_with_the_cpu(case):
+    ours, reference = (train(case.build(each, moment_dtype="fp16"), 10) for each in (XLA, CPU))
+    start = flat(randn(case.shapes))
+    assert error(weights(ours) - start, weights(reference) - start) < (
+        case.movement if case.name == "Muon" else 2**-10
+    )
+
+
+def test_state_dict_fetches_all_scales_in_one_transfer():
+    opt = train(XLA.build(lp.AdamW, randn([(3,)] * 6), moment_dtype="fp16"), 2)
+    metrics.clear_all()
+    assert len(opt.state_dict()["scale_snapshot"]) == 12
+    assert count("TransferFromDeviceTime") == 1
+
+
+@every_optimizer
+def test_checkpoints_move_between_cpu_and_xla(case, tmp_path):
+    for here, there in ((XLA, CPU), (CPU, XLA)):
+        source = train(case.build(here, moment_dtype="fp16"), 2)
+        lp.save(source, tmp_path / "f")
+        xm.save(source.state_dict(), str(tmp_path / "f.pt"))
+        first, second = case.build(there), case.build(there)
+        lp.load(first, tmp_path / "f")
+        second.load_state_dict(torch.load(tmp_path / "f.pt", weights_only=True))
+        for opt in (first, second):
+            assert_same(opt, source, ("state", "groups"))
+            assert opt.state[params_of(opt)[0]]["moment1"].device.type == there.device
+
+
+def test_optimizer_step_and_inspect(tmp_path):
+    opt, expected = (
+        train(XLA.build(lp.AdamW, randn([(9, 4)]), moment_dtype="fp16"), 1) for _ in "ab"
+    )
+    xm.optimizer_step(opt, barrier=True)
+    expected.step()
+    assert_same(opt, expected)
+    lp.save(opt, tmp_path / "f")
+    assert lp.inspect(opt).to_records() == lp.inspect(tmp_path / "f").to_records()
+
+
+def test_parameters_on_the_cpu_and_xla_share_an_optimizer():
+    params = [*CPU.params([torch.ones(9)]), *XLA.params([torch.ones(9)])]
+    opt = train(lp.AdamW(params, moment_dtype="fp16"), 2)
+    assert {device.type: name for device, name in opt.active_backends.items()} == {
+        "cpu": "numba",
+        "xla": "torch",
+    }
+    assert [opt.state[p]["moment1_scale"].device for p in params] == [p.device for p in params]
