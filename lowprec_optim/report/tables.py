@@ -158,8 +158,8 @@ _STYLE = """
 .lowprec .rows {margin-top: 8px; max-height: 30em; max-width: 100%; width: fit-content;
   overflow: auto}
 .lowprec table {border-collapse: collapse; margin: 0; table-layout: auto; color: inherit;
-  font: inherit; font-variant-numeric: tabular-nums}
-.lowprec .rows table :is(th, td) {padding: 2px 8px; text-align: right; white-space: nowrap;
+  font: inherit; font-size: 12px; font-variant-numeric: tabular-nums}
+.lowprec .rows table :is(th, td) {padding: 2px 6px; text-align: right; white-space: nowrap;
   max-width: none}
 .lowprec .rows table :is(th, td):nth-child(-n+4) {text-align: left}
 .lowprec .rows th {position: sticky; top: 0; background: #4a5568; color: #fff}
