@@ -49,9 +49,8 @@ def multiplied_up(beta, steps):
 @pytest.mark.parametrize("as_dict", [False, True])
 def test_it_continues_as_paddle_did(as_dict, target):
     run = np.load(PADDLE / "adamw.npz")
-    model, opt = create(
-        device=target.device if target.device != "xla" else "cpu", backend=target.backend
-    )
+    (probe,) = target.params([torch.zeros(1)])
+    model, opt = create(device=probe.device, backend=target.backend)
 
     def tensors(kind, t):
         return {name: torch.from_numpy(run[f"{kind}/{t}/{name}"].T) for name in model.state_dict()}
