@@ -1,8 +1,9 @@
 """PyTorch optimizers that keep their moments in fp16 or bf16, with one scale per tensor.
 
-Only the names below, and `lowprec_optim.hf`, are public.
+Only the names below are public.
 """
 
+from . import hf
 from .checkpoint.converting import convert
 from .checkpoint.names import paddle_names
 from .errors import CheckpointError
@@ -34,6 +35,7 @@ __all__ = [
     "Report",
     "convert",
     "get_scale_value",
+    "hf",
     "inspect",
     "load",
     "load_paddle",

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from .. import __version__
-from . import convert, inspect, set_scale
+from . import convert, inspect, run, set_scale
 from .common import PROGRAM, Parser
 
-COMMANDS = (inspect, convert, set_scale)
+COMMANDS = (inspect, convert, set_scale, run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
