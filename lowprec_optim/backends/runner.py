@@ -106,7 +106,7 @@ class Runner:
             if name != "torch":
                 written += (tensor for job in batch.jobs for tensor in (job.weight, *job.buffers))
         self.active |= used
-        return Step(launches, written)
+        return Step(launches, written, batches)
 
 
 @dataclass
@@ -116,6 +116,8 @@ class Step:
     launches: Sequence[tuple[Launch, tuple[Any, ...]]]
     written: Sequence[Tensor]
     """What kernels change through pointers, where autograd cannot see it."""
+    batches: Sequence[Batch] = ()
+    """Kept alive: launches have only addresses, and a gradient may be a temporary."""
 
     def __call__(self) -> None:
         shared, waiting = [], []
