@@ -42,7 +42,7 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
         print(json.dumps([__name__, sys.argv, os.path.basename(sys.path[0]), names, dtype]))
         sys.exit(7)
     """
-    argv = ["scripts/train.py", "--moment-dtype", "x", "--", "-h"]
+    argv = [str(tmp_path / "scripts" / "train.py"), "--moment-dtype", "x", "--", "-h"]
     result = launch(tmp_path, code, *RUN, "--moment-dtype", "BF16", *argv)
     assert result.returncode == 7, result.stderr
     names = ["Adam", "AdamW", "Muon", "RMSprop", "SGD"]
@@ -65,13 +65,12 @@ def test_child_interpreters_get_our_classes_and_an_error_keeps_its_traceback(tmp
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.customized = 'kept'")
     path = os.pathsep.join([str(ROOT), str(tmp_path / "site")])
-    result = launch(tmp_path, code, *RUN, "scripts/train.py", PYTHONPATH=path, TMPDIR=str(tmp_path))
+    result = launch(tmp_path, code, *RUN, "scripts/train.py", PYTHONPATH=path)
     assert result.stdout.split() == ["lowprec_optim"] * 2 + ["False", "kept"], result.stderr
     assert result.returncode == 1
     assert result.stderr.count("replaced") == 1
     assert 'train.py", line' in result.stderr
     assert result.stderr.endswith("ValueError: from the script\n")
-    assert not list(tmp_path.glob("lowprec-optim-*"))
 
 
 def test_under_torchrun_every_rank_is_replaced_and_one_says_so(tmp_path):

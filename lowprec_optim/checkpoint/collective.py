@@ -5,7 +5,7 @@ collective that the failed rank will not join.
 """
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from . import container, files
 from .atomic import PathLike
 from .model import Checkpoint, Source
 
-_Value = TypeVar("_Value", bound=Hashable)
+_Value = TypeVar("_Value")
 
 Facts = Mapping[tuple[int, str], tuple[str, str]]
 """For a parameter's position and an aspect of its state: what to call that, and its value."""

@@ -31,7 +31,7 @@ class _Leaf(NamedTuple):
 class _Folder:
     def __init__(self, path: PathLike) -> None:
         # Slow to import.
-        from torch.distributed.checkpoint import FileSystemReader
+        from torch.distributed.checkpoint.filesystem import FileSystemReader
 
         self.name = repr(os.fspath(path))
         self._reader = FileSystemReader(Path(path).absolute())
@@ -68,7 +68,7 @@ class _Folder:
         return self._read(node.key)
 
     def _read(self, key: str) -> Any:
-        from torch.distributed.checkpoint import DefaultLoadPlanner
+        from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
         outline, target = self._outlines.get(key), dict[str, Any]({key: None})
         if outline and hasattr(outline, "chunks"):

@@ -3,15 +3,9 @@
 import argparse
 import os
 import runpy
-import shutil
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from ..optimizers.adam import Adam, AdamW
 from ..optimizers.muon import Muon
@@ -22,45 +16,7 @@ from ..storage.formats import parse_option
 
 # torch.optim.Adafactor is another algorithm than ours, which follows transformers.
 _CLASSES = (AdamW, Adam, SGD, RMSprop, Muon)
-
-# Processes that the script starts (Lightning's other ranks, `mp.spawn`) are new interpreters.
-# With torch's optimizer there and ours here, replicas would drift apart unnoticed. This is their
-# `sitecustomize`. It waits for the import of torch, which may be part of the import of this
-# library, so that other Python programs start as fast as ever.
-_STARTUP = """
-import importlib, importlib.util, os, sys
-
-class Finder:
-    busy = False
-
-    def find_spec(self, name, path=None, target=None):
-        if name not in ("torch", "lowprec_optim") or self.busy:
-            return None
-        self.busy = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.busy = False
-        if spec is not None:
-            load = spec.loader.exec_module
-
-            def exec_module(module):
-                self.busy = True
-                load(module)
-                importlib.import_module("lowprec_optim.cli.run").replace_classes()
-
-            spec.loader.exec_module = exec_module
-        return spec
-
-if sys.prefix == PREFIX:
-    sys.meta_path.insert(0, Finder())
-
-# The `sitecustomize` that this one hides.
-sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
-hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
-if hidden is not None and hidden.loader is not None:
-    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
-"""
+_STARTUP = Path(__file__).absolute().with_name("distributed_startup")
 
 
 def add_to(subparsers: Any) -> None:
@@ -94,25 +50,10 @@ def _replaced() -> str:
 def replace_classes() -> None:
     """Put our classes where `torch.optim` and its submodules have torch's."""
     for cls in _CLASSES:
-        home = getattr(torch.optim, cls.__name__).__module__
-        for name, module in list(sys.modules.items()):
-            private = f"torch.optim._{cls.__name__.lower()}"
-            if name in ("torch.optim", home, private, private.replace("._", ".")):
-                setattr(module, cls.__name__, cls)
-
-
-@contextmanager
-def _replacing_in_children() -> Iterator[None]:
-    folder, owner = tempfile.mkdtemp(prefix="lowprec-optim-"), os.getpid()
-    try:
-        code = f"import importlib.machinery\nPREFIX = {sys.prefix!r}\n{_STARTUP}"
-        Path(folder, "sitecustomize.py").write_text(code, encoding="utf-8")
-        paths = filter(None, [folder, os.environ.get("PYTHONPATH")])
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-        yield
-    finally:
-        if os.getpid() == owner:
-            shutil.rmtree(folder, ignore_errors=True)
+        name = cls.__name__
+        for home in ("torch.optim", f"torch.optim.{name.lower()}", f"torch.optim._{name.lower()}"):
+            if home in sys.modules:
+                setattr(sys.modules[home], name, cls)
 
 
 def _announce() -> None:
@@ -139,6 +80,7 @@ def _run(args: argparse.Namespace) -> int:
     # As `python script.py` has it: the script's folder, in place of the launcher's.
     if not getattr(sys.flags, "safe_path", sys.flags.isolated):
         sys.path[0] = str(Path(script).resolve().parent)
-    with _replacing_in_children():
-        runpy.run_path(script, run_name="__main__")
+    paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
     return 0

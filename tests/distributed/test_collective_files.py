@@ -10,7 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import lowprec_optim as lp
 
@@ -210,3 +212,26 @@ def test_a_scale_that_overflows_in_one_shard_only_is_refused_on_both():
     with pytest.raises(lp.CheckpointError, match=f"{KEY}.*infinite"):
         opt.load_state_dict({**opt.state_dict(), KEY: 1e-37})
     assert_identical(everything(opt), before)
+
+
+@on_ranks(2)
+def test_a_rank_outside_the_mesh_writes_no_file(tmp_path):
+    tensor = distribute_tensor(
+        torch.ones(4), DeviceMesh("cpu", [0]), [Shard(0)], src_data_rank=None
+    )
+    param = torch.nn.Parameter(tensor)
+    opt = lp.AdamW([param], moment_dtype="fp16", backend="torch")
+    param.grad = tensor.clone()
+    opt.step()
+    if dist.get_rank() == 1:
+        with pytest.raises(lp.CheckpointError, match="not in the mesh"):
+            lp.save(opt, tmp_path / "file")
+    assert not list(tmp_path.iterdir())
+
+
+@on_ranks(2)
+def test_inspecting_shards_reports_the_whole_tensors(tmp_path):
+    (_, opt), (_, single) = pair(steps=3), pair(plain_model)
+    lp.save(opt, tmp_path / "file")
+    lp.load(single, tmp_path / "file")
+    assert str(lp.inspect(opt)) == str(lp.inspect(single))
