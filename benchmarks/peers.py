@@ -51,6 +51,24 @@ ADAMW: dict[str, Factory] = {
 BF16_ONLY = ("torchao bf16 SR", "optimi Kahan")
 
 
+def _pair(name: str, module: str, **options: Any) -> tuple[Factory, Factory]:
+    """Ours with fp16 moments, and the class that it replaces."""
+    ours = partial(getattr(lp, name), moment_dtype="fp16", **options)
+    return ours, lazy(module, name, **options)
+
+
+_adafactor = partial(_pair, "Adafactor", "transformers.optimization", relative_step=False)
+FAMILY = {
+    "AdamW": _pair("AdamW", "torch.optim"),
+    "SGD with momentum": _pair("SGD", "torch.optim", momentum=0.9),
+    "RMSprop": _pair("RMSprop", "torch.optim"),
+    "Lion": _pair("Lion", "lion_pytorch"),
+    "Adafactor": _adafactor(),
+    "Adafactor with beta1": _adafactor(beta1=0.9),
+    "Muon": _pair("Muon", "torch.optim"),
+}
+
+
 def machine(device: torch.device) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []

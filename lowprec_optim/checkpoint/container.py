@@ -45,7 +45,7 @@ def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
 def checksum(source: Source, data: NDArray[np.uint8]) -> str:
     """XXH3-64 of a tensor's dtype, shape and bytes, as 16 hex digits."""
     digest = xxhash.xxh3_64(f"{_CODES[source.dtype]}{list(source.shape)}".encode())
-    digest.update(data.data)
+    digest.update(data)
     return digest.hexdigest()
 
 

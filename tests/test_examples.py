@@ -1,0 +1,83 @@
+"""The examples, and the code in the docs."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from examples.batches import Collator
+from examples.finetune import read_text
+from examples.language import Windows
+
+from .helpers import ROOT, run_python
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = run_python("\n".join(python_blocks(page)), MPLBACKEND="agg")
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_demo_learns_and_halves_the_state():
+    command = [sys.executable, "-m", "examples.demo", "--steps", "30"]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+
+    def row(title):
+        cells = re.findall(r"\d[\d.,]*", re.search(f"{title}(.*)", output)[1])
+        return [float(cell.replace(",", "")) for cell in cells]
+
+    assert row("loss, end")[1] < 0.7 * row("loss, start")[1]
+    assert row("loss, end")[1] == pytest.approx(row("loss, end")[0], rel=1e-3)
+    assert row("state bytes")[1] == pytest.approx(row("state bytes")[0] / 2, rel=0.01)
+    assert "numba" in output and "SCALE_VALUE" in output
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_text_files_as_editors_save_them(encoding, tmp_path):
+    (tmp_path / "text").write_bytes("déjà\r\nvu".encode(encoding))
+    assert read_text(tmp_path / "text") == "déjà\nvu"
+
+
+def test_unusable_text_is_explained(tmp_path):
+    (tmp_path / "text").write_bytes("déjà".encode("cp1252"))
+    with pytest.raises(ValueError, match="byte 1 is not UTF-8"):
+        read_text(tmp_path / "text")
+    with pytest.raises(ValueError, match="5 tokens, and at least 128"):
+        Windows([0] * 5, Collator("cpu"))
+
+
+@pytest.mark.parametrize("second", [[3, 4], [3]], ids=["equal", "padded"])
+@pytest.mark.parametrize(
+    ("label", "dtype"),
+    [(1, torch.int64), (0.5, torch.float32), ([1], torch.int64), ([0.5], torch.float32)],
+)
+def test_batches_are_built_on_their_device(second, label, dtype):
+    examples = [{"input_ids": ids, "labels": label} for ids in ([1, 2], second)]
+    batch = Collator(device="meta")(examples)
+    assert {tensor.device.type for tensor in batch.values()} == {"meta"}
+    assert (batch["input_ids"].dtype, batch["labels"].dtype) == (torch.int64, dtype)
+
+
+def test_padding():
+    batch = Collator("cpu", pad_id=9)(
+        [{"input_ids": ids, "labels": ids} for ids in ([1, 2], torch.tensor([3]))]
+    )
+    assert {key: tensor[1].tolist() for key, tensor in batch.items()} == {
+        "input_ids": [3, 9],
+        "labels": [3, -100],
+        "attention_mask": [1, 0],
+    }
+    with pytest.raises(TypeError, match="device"):
+        Collator()
