@@ -11,10 +11,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -37,12 +35,13 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+def raw_bytes(tensor: Tensor) -> memoryview:
     flat = tensor.cpu().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    array: Any = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+    return memoryview(array)
 
 
-def checksum(source: Source, data: NDArray[np.uint8]) -> str:
+def checksum(source: Source, data: memoryview) -> str:
     """XXH3-64 of a tensor's dtype, shape and bytes, as 16 hex digits."""
     digest = xxhash.xxh3_64(f"{_CODES[source.dtype]}{list(source.shape)}".encode())
     digest.update(data)

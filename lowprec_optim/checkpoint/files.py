@@ -55,7 +55,7 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
     for source in sources:
         data = container.raw_bytes(fetch(source))
         checksums[source.key] = container.checksum(source, data)
-        stream.write(data.data)
+        stream.write(data)
     stream.write(manifest.dumps(contents))
 
 

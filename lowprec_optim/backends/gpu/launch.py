@@ -71,7 +71,7 @@ class TritonLaunch:
     def _edges(self) -> NDArray[np.int32]:
         """The last chunk of each job that ends inside a block, and all of a misaligned one's."""
         table = self.table
-        misaligned = (table.rows[:, : table.columns.tensor_count] % 16).any(axis=1)
+        misaligned = np.asarray((table.rows[:, : table.columns.tensor_count] % 16).any(axis=1))
         edges = misaligned[self._chunk_jobs]
         edges[self._first_chunks[1:][table.sizes % kernel.BLOCK > 0] - 1] = True
         return np.flatnonzero(edges).astype(np.int32)
@@ -80,8 +80,14 @@ class TritonLaunch:
         table, device, chunks = self.table, self._device, len(self._chunk_jobs)
         peaks = torch.zeros(len(table.rows), SLOTS, dtype=torch.int32, device=device)
         edges = self._edges()
+        arrays: list[NDArray[Any]] = [
+            table.rows,
+            table.settings,
+            self._chunk_jobs,
+            self._first_chunks,
+        ]
         self._arguments = [
-            *map(self._upload, (table.rows, table.settings, self._chunk_jobs, self._first_chunks)),
+            *map(self._upload, arrays),
             peaks,
             torch.empty_like(peaks, dtype=torch.int8),
             torch.empty(chunks, kernel.BLOCKS_PER_CHUNK, SLOTS, dtype=torch.int8, device=device),
