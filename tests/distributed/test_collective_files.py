@@ -226,6 +226,7 @@ def test_a_rank_outside_the_mesh_writes_no_file(tmp_path):
     if dist.get_rank() == 1:
         with pytest.raises(lp.CheckpointError, match="not in the mesh"):
             lp.save(opt, tmp_path / "file")
+    dist.barrier()
     assert not list(tmp_path.iterdir())
 
 

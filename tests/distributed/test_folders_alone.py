@@ -99,9 +99,10 @@ def test_a_folder_without_exactly_one_optimizer_is_refused(tmp_path):
         ({"model": both["model"]}, "holds no optimizer"),
         ({"a": both["optimizer"], "b": both["optimizer"]}, r"several.*\['a'\], \['b'\]"),
     ]:
-        dcp.save(contents, checkpoint_id=tmp_path / "folder", no_dist=True)
+        folder = tmp_path / "-".join(contents)
+        dcp.save(contents, checkpoint_id=folder, no_dist=True)
         with pytest.raises(lp.CheckpointError, match=message):
-            distributed.read(tmp_path / "folder")
+            distributed.read(folder)
     with pytest.raises(FileNotFoundError, match=r"no '\.metadata'"):
         distributed.read(tmp_path)
 
