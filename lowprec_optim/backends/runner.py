@@ -22,7 +22,21 @@ _MODULES = {"numba": ".cpu.launch", "triton": ".gpu.launch"}
 _FUSED = {"cpu": "numba", "cuda": "triton"}
 
 _Choice = tuple[str, Callable[[Batch], Launch]]
-_TORCH: _Choice = ("torch", TorchLaunch)
+
+
+def _torch_launch(batch: Batch) -> Launch:
+    if (
+        batch.device.type == "xla"
+        and batch.program.weight_dtype != torch.float64
+        and not batch.process_groups
+    ):
+        from .xla_ops import XlaLaunch
+
+        return XlaLaunch(batch)
+    return TorchLaunch(batch)
+
+
+_TORCH: _Choice = ("torch", _torch_launch)
 
 
 def parse_backend(backend: object) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..storage import buffers, chunks, codec, dither, scales, weights
+from ..storage import buffers, chunks, codec, dither, scales, weights, xla
 from ..storage.bits import wrap
 from ..storage.formats import compute_dtype
 from .batch import Batch, Job
@@ -20,6 +20,12 @@ def on_device(numbers: Sequence[float], dtype: torch.dtype, device: torch.device
     """0-dim tensors, sent in one transfer that does not wait for the device."""
     sent = torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
     return list(sent.unbind())
+
+
+def _indices(like: Tensor) -> Tensor:
+    if xla.on_xla(like):
+        return xla.indices(like)
+    return torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
 
 
 class _Piece(NamedTuple):
@@ -105,8 +111,7 @@ class TorchLaunch:
         }
         for piece in pieces:
             weight = piece.weight
-            index = torch.arange(weight.numel(), dtype=torch.int32, device=weight.device)
-            walk = dither.walk(index.view(weight.shape) + wrap(piece.start))
+            walk = dither.walk(_indices(weight) + wrap(piece.start))
             for slot, (buffer, value) in enumerate(zip(piece.buffers, piece.values, strict=True)):
                 if slot in shifts:
                     phase = walk + offsets[dither.MOMENT_STREAMS[slot]]

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import muon
 from ..rules.base import Group, Rule
 from ..rules.sgd import descend
-from ..storage.bits import on_xla
+from ..storage.xla import on_xla
 from .settings import MomentDtype, stock_defaults
 from .staged import Staged
 from .work import Item

@@ -107,8 +107,9 @@ def merge(
     merged = {key: own[key] for key in own if key in defaults or key in _NOT_LOADED}
     merged |= {key: copy.deepcopy(value) for key, value in saved.items() if key not in _NOT_LOADED}
     merged.pop("backend", None)
-    if isinstance(merged.get("betas"), list):
-        merged["betas"] = tuple(merged["betas"])
+    for key, default in defaults.items():
+        if isinstance(default, tuple) and isinstance(merged.get(key), list):
+            merged[key] = tuple(merged[key])  # Some savers turn tuples into lists.
     candidates = {**Options.of(saved)._asdict(), "param_names": merged.pop("param_names", None)}
     adopting = {}
     for key, value in candidates.items():

@@ -5,6 +5,7 @@ Their step is a sequence of element-wise rules, which run on any backend and are
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -15,6 +16,11 @@ from ..storage import shards
 from ..storage.formats import compute_dtype
 from .base import Optimizer
 from .work import Batches, Item
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 class Staged(Optimizer):
@@ -40,7 +46,8 @@ class Staged(Optimizer):
 
         def run() -> None:
             for item in items:
-                self._update(item, shards.part_like(item.grad, item.param))
+                with _without_autocast(item.param.device.type):
+                    self._update(item, shards.part_like(item.grad, item.param))
 
         return run
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from ..checkpoint import names
 from ..checkpoint.model import algorithm_of
 from ..storage import chunks, codec, layout, scales, shards
-from ..storage.bits import on_xla
 from ..storage.formats import Format, compute_dtype
+from ..storage.xla import on_xla
 from . import spread
 
 Key = tuple[str, str]

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..storage import chunks
-from ..storage.bits import on_xla
 from ..storage.buffers import Stored
+from ..storage.xla import on_xla
 
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _KEYS = 2**15

@@ -1,11 +1,9 @@
 """The bits of fp32 values."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
-
 import torch
 from torch import Tensor
+
+from . import xla
 
 SIGN = -(2**31)
 MAGNITUDE = 2**31 - 1
@@ -13,25 +11,8 @@ INFINITY = 0x7F800000
 QUIET_NAN = 0x7FC00000
 
 
-def on_xla(tensor: Any) -> bool:
-    return bool(tensor.is_xla)
-
-
-@cache
-def _xla_bitcast(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    # torch_xla runs `view(dtype)` on the host, though XLA itself has the operation.
-    from torch_xla.core import xla_op_registry
-
-    # The conversion is for 0-dim tensors, which torch_xla widens when they meet a Python number.
-    source, target = ("f32", "s32") if dtype == torch.int32 else ("s32", "f32")
-    op: Callable[[Tensor], Tensor] = xla_op_registry.register(
-        f"bitcast_{target}", lambda value: value.cast(source).bitcast(target)
-    )
-    return op
-
-
 def _bitcast(value: Tensor, dtype: torch.dtype) -> Tensor:
-    return _xla_bitcast(dtype)(value) if on_xla(value) else value.view(dtype)
+    return xla.bitcast(value, dtype) if xla.on_xla(value) else value.view(dtype)
 
 
 def to_bits(value: Tensor) -> Tensor:

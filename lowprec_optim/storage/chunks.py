@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from .bits import on_xla
+from .xla import on_xla
 
 
 def limit(tensor: Tensor) -> int:

@@ -1,0 +1,43 @@
+"""Operations that XLA has, but that torch_xla would carry out on the host."""
+
+import importlib
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def on_xla(tensor: Any) -> bool:
+    return bool(tensor.is_xla)
+
+
+@cache
+def _operation(build: Callable[..., Any]) -> Callable[..., Tensor]:
+    registry = importlib.import_module("torch_xla.core.xla_op_registry")
+    operation: Callable[..., Tensor] = registry.register(build.__name__, build)
+    return operation
+
+
+def _bitcast(value: Any, source: str, target: str) -> Any:
+    # The cast is for 0-dim tensors, which torch_xla widens when they meet a Python number.
+    return value.cast(source).bitcast(target)
+
+
+def bitcast(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value.view(dtype)`, between fp32 and int32."""
+    source, target = ("f32", "s32") if dtype == torch.int32 else ("s32", "f32")
+    return _operation(_bitcast)(value, source=source, target=target)
+
+
+def build_indices(like: Any) -> Any:
+    sizes = like.shape().sizes
+    shape = type(like.shape()).create("s32", [math.prod(sizes)])
+    return type(like).iota(like.builder(), shape, 0).reshape(sizes)
+
+
+def indices(like: Tensor) -> Tensor:
+    """`arange` in a tensor's shape. torch_xla's own makes a constant of that size at each call."""
+    return _operation(build_indices)(like)
