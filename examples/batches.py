@@ -26,7 +26,8 @@ def open_device(name: str) -> torch.device:
 def wait_for(device: torch.device) -> None:
     """Run all that was queued. On XLA this is also what ends a graph."""
     if device.type == "xla":
-        importlib.import_module("torch_xla").sync(wait=True)
+        importlib.import_module("torch_xla").sync()
+        importlib.import_module("torch_xla.core.xla_model").wait_device_ops()
     elif device.type == "cuda":
         torch.cuda.synchronize(device)
 

@@ -23,6 +23,7 @@ from .helpers import (
     params_of,
     randn,
     run_python,
+    snapshot,
     step,
     train,
     weights,
@@ -222,18 +223,45 @@ def test_forked_data_loader_workers():
     assert [torch.equal(result, expected) for result in loader] == [True, True]
 
 
-def test_ctrl_c_waits_for_the_end_of_the_step(monkeypatch):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("steps", [0, 4])
+def test_signal_handlers_see_whole_steps(monkeypatch, name, steps):
     opt, expected = (
-        lp.AdamW([torch.ones(99, requires_grad=True)], moment_dtype="fp16") for _ in "ab"
+        train(lp.AdamW([torch.ones(99, requires_grad=True)], moment_dtype="fp16"), steps)
+        for _ in "ab"
     )
-    train(expected, 1)
-    run = threads.run
-    monkeypatch.setattr(
-        threads, "run", lambda *args: (run(*args), os.kill(os.getpid(), signal.SIGINT))
-    )
-    with pytest.raises(KeyboardInterrupt):
-        train(opt, 1)
-    assert_same(opt, expected)
+    jump, number, seen, run = [torch.full((99,), 1e6)], getattr(signal, name), [], threads.run
+    step(expected, jump)
+
+    def handler(*_):
+        seen.append(snapshot(opt))
+        raise SystemExit
+
+    monkeypatch.setattr(threads, "run", lambda *args: (run(*args), os.kill(os.getpid(), number)))
+    previous = signal.signal(number, handler)
+    try:
+        with pytest.raises(SystemExit):
+            step(opt, jump)
+        assert signal.getsignal(number) is handler
+    finally:
+        signal.signal(number, previous)
+    assert_same(*seen, expected)
+
+
+def test_a_steady_run_obeys_a_new_thread_count(monkeypatch):
+    torch.set_num_threads(2)
+    opt, counts, run = big_run(), [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: (run(*args), counts.append(args[-1])))
+    torch.set_num_threads(1)
+    train(opt, 1)
+    assert counts == [1, 1]
+
+
+def test_slices_that_share_memory_both_step(eager):
+    memory = torch.zeros(4, 4, device=eager.device)
+    opt = lp.SGD([torch.nn.Parameter(memory[:, :2]) for _ in "ab"], lr=1.0, backend=eager.backend)
+    step(opt, [torch.ones(4, 2)] * 2)
+    assert memory[0].tolist() == [-2, -2, 0, 0]
 
 
 PROBE = """

@@ -220,3 +220,23 @@ def test_the_default_dtype_touches_nothing(target):
             assert int(train(opt, 1).state_dict()["state"][0]["step"]) == count + 1
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("cls", [lp.AdamW, lp.Adam, lp.Lion, lp.SGD, lp.RMSprop])
+def test_an_infinite_weight_stays_infinite(target, cls):
+    opt = target.build(cls, [torch.tensor([0.0, 1.0, -math.inf])], moment_dtype="fp16")
+    for _ in range(2):
+        step(opt, [torch.tensor([-0.5, 0.5, 0.0])])
+    assert weights(opt)[:2].isfinite().all() and weights(opt)[2] == -math.inf
+
+
+@pytest.mark.parametrize("spike", [1e21, 1e30])
+def test_a_gradient_whose_square_overflows_freezes_only_its_element(target, spike):
+    opt = target.build(lp.Adam, [torch.zeros(2000)], moment_dtype="fp16")
+    stock = torch.optim.Adam([torch.zeros(2000, requires_grad=True)])
+    for number in range(30):
+        grad = 0.01 * torch.randn(2000)
+        grad[7] = spike if number == 5 else grad[7]
+        step(opt, [grad])
+        step(stock, [grad])
+    assert error(weights(opt), weights(stock)) < LIMITS["fp16"]

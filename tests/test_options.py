@@ -188,3 +188,27 @@ def test_options_may_change_between_steps():
     torch.testing.assert_close(params_of(opt), params_of(train(stock, 6)), rtol=0, atol=1e-3)
     opt.load_state_dict(opt.state_dict())
     assert buffers(opt).keys() == {"moment1", "moment2_root", "moment2_max_root"}
+
+
+@every_optimizer
+def test_foreach_and_fused_change_nothing(case):
+    plain, flagged = (
+        case.cls([param()], **flags) for flags in ({}, {"foreach": True, "fused": True})
+    )
+    assert_same(train(flagged, 2), train(plain, 2), ("weights", "state"))
+
+
+def test_groups_as_users_leave_them_can_be_saved(tmp_path):
+    opt = train(lp.Lion([{"params": [param()], "eps": 1e-8}]), 1)
+    opt.param_groups[0]["moment_dtype"] = torch.float16
+    lp.save(opt, tmp_path / "f")
+    lp.load(new := lp.Lion([param()]), tmp_path / "f")
+    assert buffers(new) == {"moment1": torch.float16}
+    with pytest.raises(ValueError, match=r"\['amsgrad'\] of another optimizer"):
+        lp.Lion([{"params": [param()], "amsgrad": False}])
+
+
+def test_extra_bits_in_a_checkpoint_do_not_fit_fp16_weights():
+    saved = train(lp.SGD([param(torch.bfloat16)], extra_weight_bits=16), 1).state_dict()
+    with pytest.raises(lp.CheckpointError, match=r"param_0.*needs bf16 weights"):
+        lp.SGD([param(torch.float16)]).load_state_dict(saved)

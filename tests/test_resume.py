@@ -206,3 +206,14 @@ def test_paddle_names():
         "embedding_0.w_0", "linear_0.w_0", "linear_0.b_0", "layer_norm_0.w_0", "layer_norm_0.b_0",
         "linear_1.b_0", "conv2d_0.w_0", "conv2d_0.b_0",
     ]  # fmt: skip
+
+
+def test_adopted_names_stay_with_their_parameters(tmp_path):
+    named = [(name, torch.ones(2, requires_grad=True)) for name in "ab"]
+    opt = lp.AdamW([p for _, p in named])
+    for order in (1, -1):
+        source = train(lp.AdamW(named[::order]), 1)
+        through_safetensors(source, opt, tmp_path)
+    through_safetensors(opt, last := lp.AdamW(named), tmp_path)
+    for _, p in named:
+        torch.testing.assert_close(last.moments(p), source.moments(p))

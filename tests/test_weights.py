@@ -32,12 +32,26 @@ def bf16_run(case, target, dtype, steps=20, **options):
 
 @every_optimizer
 def test_16_extra_bits_are_exactly_the_fp32_weight(case, target):
+    if target.device == "xla":
+        pytest.skip("XLA fuses multiply-adds differently in two graphs: see the next test")
     opt, _ = bf16_run(case, target, torch.bfloat16, extra_weight_bits=16)
     wide, _ = bf16_run(case, target, torch.float32, extra_weight_bits=16)
     assert torch.equal(masters(opt), weights(wide))
     assert ((weights(opt) - weights(wide)).abs() <= 2**-8 * weights(wide).abs()).all()
     assert opt.state[params_of(opt)[0]]["weight_low"].dtype == torch.int16
     assert "weight_low" not in wide.state[params_of(wide)[0]]
+
+
+def test_16_extra_bits_lose_nothing(target):
+    opt = with_parameters(
+        target, lp.SGD, [torch.zeros(3000)], torch.bfloat16, lr=1.0, extra_weight_bits=16
+    )
+    exact = torch.zeros(3000)
+    for number in range(12):
+        grad = (torch.randn(3000) * 4.0**-number).bfloat16()
+        step(opt, [grad])
+        exact -= grad.float()
+    assert torch.equal(masters(opt), exact.double())
 
 
 @every_optimizer

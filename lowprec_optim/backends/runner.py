@@ -2,11 +2,8 @@
 
 import importlib
 import os
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,23 +52,6 @@ def addressable(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back: between its two phases a buffer does not match its scale."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    frames = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
-
-
 class Runner:
     """An optimizer's way to the backends."""
 
@@ -114,7 +94,10 @@ class Runner:
         launches, used, written = [], dict[torch.device, str](), list[Tensor]()
         for batch in batches:
             name, make = self.choose(batch.program, batch.device) if batch.addressable else _TORCH
-            launches.append((make(batch), batch.process_groups))
+            launch = make(batch)
+            if (table := getattr(launch, "table", None)) and table.stand_ins_collide(batch):
+                name, launch = "torch", TorchLaunch(batch)
+            launches.append((launch, batch.process_groups))
             if name != "torch" or batch.device not in (*used, *self.active):
                 used[batch.device] = name
             if name != "torch":

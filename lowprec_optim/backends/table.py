@@ -1,5 +1,6 @@
 """The tables through which one launch of a fused kernel reaches many tensors."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -89,6 +90,14 @@ class Table:
         used = used[np.argsort(used[:, Columns.WEIGHT])]
         ends = used[:, Columns.WEIGHT] + used[:, self.columns.size] * self._weight_bytes
         return bool((ends[:-1] > used[1:, Columns.WEIGHT]).any())
+
+    def stand_ins_collide(self, batch: Batch) -> bool:
+        """Whether a weight that is updated through a copy may share elements with another."""
+        copied = {t.untyped_storage().data_ptr() for t, _, written in self.staged if written}
+        if not copied:
+            return False
+        used = Counter(job.weight.untyped_storage().data_ptr() for job in batch.jobs)
+        return any(used[address] > 1 for address in copied)
 
     def before_launch(self) -> None:
         for tensor, copy, _ in self.staged:

@@ -15,8 +15,14 @@ from .model import Entry, Moment
 _FP32 = torch.finfo(torch.float32)
 
 
+def has_values(key: str, value: object) -> None:
+    if isinstance(value, Tensor) and value.is_meta:
+        raise CheckpointError(f"{key!r} is on the meta device, and has no values.")
+
+
 def number(key: str, value: object) -> float:
     """A real number, given as one or as an array of one."""
+    has_values(key, value)
     if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
         value = (shards.local(value) if isinstance(value, Tensor) else value).tolist()
         while isinstance(value, list):

@@ -37,6 +37,7 @@ def fetch_scalars(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     for state in copies:
         for key, value in state.items():
             if str(key).endswith("_scale") and type(value) is Tensor and not value.ndim:
+                checks.has_values(key, value)
                 if value.dtype != torch.float32:
                     raise CheckpointError(
                         f"{key!r} is {value.dtype}, not fp32: it was cast on the way."
@@ -50,6 +51,7 @@ def fetch_scalars(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _source(key: str, value: object) -> Source:
+    checks.has_values(key, value)
     return value._replace(key=key) if isinstance(value, Source) else Source.of(key, value)
 
 

@@ -49,7 +49,8 @@ def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
             raise CheckpointError(
                 f"'param_groups' has no group with the parameters of the optimizer's group {index}."
             )
-        matched.append({**unused.pop(found), "params": list(positions)})
+        in_order = [checkpoint.names[order[position]] for position in positions]
+        matched.append({**unused.pop(found), "params": list(positions), "param_names": in_order})
         first = positions.stop
     return Checkpoint(
         matched, [checkpoint.names[i] for i in order], [checkpoint.entries[i] for i in order]

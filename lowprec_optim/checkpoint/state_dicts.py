@@ -78,7 +78,10 @@ def read(state_dict: Mapping[str, Any]) -> Checkpoint:
             if entry:
                 entries.check_against_group(entry, options)
             checkpoint.entries.append(entry)
-        checkpoint.groups.append({**group, "params": list(range(first, len(checkpoint.entries)))})
+        spelled = {key: value for key, value in options._asdict().items() if key in group}
+        checkpoint.groups.append(
+            {**group, **spelled, "params": list(range(first, len(checkpoint.entries)))}
+        )
     if strays := [key for key, state in states.items() if state]:
         raise CheckpointError(
             f"'state' has entries for {strays!r:.200}, which no param group lists."

@@ -34,6 +34,8 @@ class Adafactor(Staged):
         relative_step: bool = True,
         warmup_init: bool = False,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from ..backends.runner import Runner, uninterrupted
+from .. import rules
+from ..backends.runner import Runner
+from ..backends.signals import uninterrupted
 from ..checkpoint.model import Entry
 from ..rules.base import Group, Progress, Rule
 from ..storage.formats import Options
@@ -62,6 +64,9 @@ class Optimizer(Stateful):
         finally:
             self.param_groups[:] = others
         settings.complete(param_group, self.defaults, type(self).__name__)
+        if rules.identify(param_group) is not self._algorithm:
+            extra = sorted(param_group.keys() - {"params", "param_names", *self.defaults})
+            raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
         if not {p for group in others for p in group["params"]}.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")

@@ -21,6 +21,8 @@ class Lion(Optimizer):
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -36,6 +36,8 @@ class Muon(Staged):
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.runner import Step, uninterrupted
+from ..backends.runner import Step
+from ..backends.signals import uninterrupted
 from ..backends.table import Table
 from ..rules.base import Progress
 from ..storage import shards

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from .. import rules
-from ..backends.runner import uninterrupted
+from ..backends.signals import uninterrupted
 from ..checkpoint import collective, entries, matching, state_dicts, states
 from ..checkpoint.distributed_template import Template
 from ..checkpoint.model import Checkpoint, Entry, Moment, Source
@@ -204,7 +204,11 @@ class Stateful(torch.optim.Optimizer):
         loaded: dict[Tensor, State] = {param: {} for param in builds}
         for param in sorted(builds, key=lambda param: not shards.process_groups(param)):
             name, entry, options = builds[param]
-            work.check_param(param, layout_of(tuple(entry.moments), options, param.dtype))
+            try:
+                layout = layout_of(tuple(entry.moments), options, param.dtype)
+            except ValueError as error:
+                raise CheckpointError(f"The settings for {name!r} do not fit it: {error}") from None
+            work.check_param(param, layout)
             loaded[param] = states.build(name, entry, param, self._algorithm, options)
 
         def commit() -> None:

@@ -10,9 +10,10 @@ the gradient. amsgrad divides by the largest v so far.
 
 import math
 
+import torch
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update, direction
+from .base import Algorithm, Group, Progress, Rule, Tensors, Update, descended, direction
 
 
 def adam(w: Tensor, g: Tensor, moments: Tensors, k: Tensors, coupled: bool) -> Update:
@@ -23,7 +24,10 @@ def adam(w: Tensor, g: Tensor, moments: Tensors, k: Tensors, coupled: bool) -> U
     v = beta2 * v + rest2 * g * g
     largest = [old.maximum(v) for old in largest]
     change = rate * (m / ((largest[0] if largest else v).sqrt() + eps))
-    return w - (change if coupled else change + decay * w), (m, v, *largest)
+    # Where v has overflowed, m never moves the weight again. Left as it is, it would set a scale
+    # under which its neighbours are rounding noise, with nothing in their divisors to match.
+    m = torch.where(v == math.inf, m * 0.0, m)
+    return w - change if coupled else descended(w, change, decay), (m, v, *largest)
 
 
 def rule(group: Group, progress: Progress) -> Rule:

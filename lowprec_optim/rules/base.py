@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+_LARGEST = 3e38
+
 Group = Mapping[str, Any]
 Tensors = Sequence[Tensor]
 Update = tuple[Tensor, Tensors]
@@ -53,6 +55,14 @@ class Algorithm:
     """Further 0-dim fp32 state: our private key, and the key in that class."""
     foreign_markers: frozenset[str] = frozenset()
     """Param group keys that rule this algorithm out."""
+
+
+def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:
+    """The weight after a change and decoupled decay. An infinite one, such as a mask, stays so.
+
+    `w * (1 - decay)` would round a decay of 1e-7 by a fifth.
+    """
+    return w - (change + decay * w.clamp(-_LARGEST, _LARGEST))
 
 
 def direction(group: Group) -> float:

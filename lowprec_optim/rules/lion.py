@@ -7,7 +7,7 @@ m = beta2 m + (1 - beta2) g
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update
+from .base import Algorithm, Group, Progress, Rule, Tensors, Update, descended
 
 
 def lion(w: Tensor, g: Tensor, moments: Tensors, k: Tensors) -> Update:
@@ -15,7 +15,7 @@ def lion(w: Tensor, g: Tensor, moments: Tensors, k: Tensors) -> Update:
     (m,) = moments
     blend = beta1 * m + rest1 * g
     change = torch.where(blend > 0, lr, torch.where(blend < 0, -lr, 0.0))
-    return w - (change + decay * w), (beta2 * m + rest2 * g,)
+    return descended(w, change, decay), (beta2 * m + rest2 * g,)
 
 
 def rule(group: Group, progress: Progress) -> Rule:
@@ -27,7 +27,7 @@ def rule(group: Group, progress: Progress) -> Rule:
 ALGORITHM = Algorithm(
     name="Lion",
     markers=frozenset({"betas", "weight_decay"}),
-    foreign_markers=frozenset({"eps"}),
+    foreign_markers=frozenset({"maximize"}),
     moments=lambda group, _: ("moment1",),
     stock_keys={"moment1": "exp_avg"},
     stock_step=None,

@@ -7,7 +7,7 @@ w = w - lr m                              (Nesterov: w - lr (g + momentum m))
 
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update, direction
+from .base import Algorithm, Group, Progress, Rule, Tensors, Update, descended, direction
 
 
 def sgd(
@@ -31,7 +31,7 @@ def rule(group: Group, progress: Progress) -> Rule:
 def descend(w: Tensor, change: Tensor, moments: Tensors, k: Tensors) -> Update:
     """Apply a change that was worked out elsewhere, with decoupled weight decay."""
     rate, decay = k
-    return w - (rate * change + decay * w), ()
+    return descended(w, rate * change, decay), ()
 
 
 ALGORITHM = Algorithm(

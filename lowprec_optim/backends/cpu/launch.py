@@ -41,12 +41,13 @@ class NumbaLaunch:
         self._task[Task.CHUNK_COUNT] = chunks
         for field, array in self._arrays.items():
             self._task[field] = array.ctypes.data
-        alone = table.sizes.sum() <= kernel.CHUNK or table.weights_overlap()
-        self._threads = 1 if alone else torch.get_num_threads()
+        self._alone = table.sizes.sum() <= kernel.CHUNK or table.weights_overlap()
 
     def _run(self, phase: int) -> None:
         self._task[Task.NEXT_CHUNK], self._task[Task.PHASE] = 0, phase
-        threads.run(self._kernel, self._task.ctypes.data, self._threads)
+        threads.run(
+            self._kernel, self._task.ctypes.data, 1 if self._alone else torch.get_num_threads()
+        )
 
     def start(self) -> Tensor:
         self.table.before_launch()
