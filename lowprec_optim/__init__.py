@@ -19,8 +19,7 @@ from .optimizers.scale_values import get_scale_value, set_scale_value
 from .optimizers.sgd import SGD
 from .report.history import History
 from .report.inspection import Report, inspect
-
-__version__ = "0.1.0"
+from .version import __version__
 
 __all__ = [
     "SGD",
@@ -33,6 +32,7 @@ __all__ = [
     "Muon",
     "RMSprop",
     "Report",
+    "__version__",
     "convert",
     "get_scale_value",
     "hf",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from .. import __version__
+from ..version import __version__
 from . import convert, inspect, run, set_scale
 from .common import PROGRAM, Parser
 
