@@ -26,7 +26,9 @@ needs_kernel = pytest.mark.skipif(
 
 def compile_for(program, name, *gpu):
     source = triton.compiler.ASTSource(launch.kernels(program)[name], kernel.ARGUMENTS)
-    return triton.compile(source, triton.backends.compiler.GPUTarget(*gpu), launch.OPTIONS).asm
+    return triton.compile(
+        source, triton.backends.compiler.GPUTarget(*gpu), launch.options(gpu[-1])
+    ).asm
 
 
 def programs_of(case, dtype=None, **storage):

@@ -19,7 +19,7 @@ from ..table import Columns
 from .emitter import TYPES, TritonEmitter
 
 BLOCK = 1024
-WARPS = 4
+THREADS = 128
 """8 elements a thread: one 16-byte load of a 16-bit buffer. 16 would need too many registers."""
 BLOCKS_PER_CHUNK = 8
 CHUNK = BLOCK * BLOCKS_PER_CHUNK

@@ -18,8 +18,10 @@ from ..batch import Batch, Program
 from ..table import Table
 from . import kernel, trial
 
-# Unfused, a rule rounds alike in all of its kernels. The arithmetic hides behind memory anyway.
-OPTIONS = {"num_warps": kernel.WARPS, "enable_fp_fusion": False}
+
+def options(warp_size: int) -> dict[str, Any]:
+    # Without fused multiply-adds, a rule rounds alike in all of its kernels.
+    return {"num_warps": kernel.THREADS // warp_size, "enable_fp_fusion": False}
 
 
 @cache
@@ -46,6 +48,10 @@ def prepare(program: Program, device: torch.device) -> type["TritonLaunch"]:
 class TritonLaunch:
     def __init__(self, batch: Batch) -> None:
         self._kernels, self._device = kernels(batch.program), batch.device
+        on_gpu = batch.device.type == "cuda"
+        self._options = options(
+            torch.cuda.get_device_properties(batch.device).warp_size if on_gpu else 32
+        )
         self.table = Table(batch)
         self._first_chunks, chunk_jobs = self.table.chunks(kernel.CHUNK)
         self._chunk_jobs = chunk_jobs.astype(np.int32)
@@ -66,7 +72,9 @@ class TritonLaunch:
         )
         if stop > first:
             with context:
-                self._kernels[name][(int(stop - first),)](*self._arguments, int(first), **OPTIONS)
+                self._kernels[name][(int(stop - first),)](
+                    *self._arguments, int(first), **self._options
+                )
 
     def _edges(self) -> NDArray[np.int32]:
         """The last chunk of each job that ends inside a block, and all of a misaligned one's."""
