@@ -44,7 +44,7 @@ _ADAM = [
     {"lr": 0.01, "betas": (0.7, 0.9), "eps": 0.1, "weight_decay": 0.3, "maximize": True},
     {
         "lr": torch.tensor(0.01),
-        "betas": (torch.tensor([0.8]), torch.tensor([0.5])),
+        "betas": (torch.tensor(0.8), torch.tensor(0.5)),
         "amsgrad": True,
     },
 ]

@@ -25,7 +25,9 @@ needs_kernel = pytest.mark.skipif(
 
 
 def compile_for(program, name, *gpu):
-    source = triton.compiler.ASTSource(launch.kernels(program)[name], kernel.ARGUMENTS)
+    source = triton.compiler.ASTSource(
+        launch.kernels(program, gpu[0] == "cuda")[name], kernel.ARGUMENTS
+    )
     return triton.compile(
         source, triton.backends.compiler.GPUTarget(*gpu), launch.options(gpu[-1])
     ).asm
@@ -87,7 +89,7 @@ def test_cpu_tensors_are_refused():
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("tl.sqrt_rn(", "tl.abs("),
+        (" >> ", " & "),
         ("tl.atomic_max(", "tl.atomic_min("),
         ("tl.where(", "tl.nothing("),
     ],
@@ -95,7 +97,7 @@ def test_cpu_tensors_are_refused():
 def test_auto_falls_back_from_a_faulty_kernel_before_it_touches_state(monkeypatch, right, wrong):
     device, source = "cpu" if INTERPRETED else "cuda", kernel.source
     monkeypatch.setitem(runner._FUSED, device, "triton")
-    monkeypatch.setattr(kernel, "source", lambda program: source(program).replace(right, wrong))
+    monkeypatch.setattr(kernel, "source", lambda *args: source(*args).replace(right, wrong))
     monkeypatch.setattr(launch, "kernels", launch.kernels.__wrapped__)
     monkeypatch.setattr(launch, "prepare", launch.prepare.__wrapped__)
     opt, expected = (

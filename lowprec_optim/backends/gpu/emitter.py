@@ -21,8 +21,9 @@ TYPES = {
 }
 _TEMPLATES = {
     **{op: f"{{0}} {sign} {{1}}" for op, sign in COMPARISONS.items()},
-    # The dither counts on integers that wrap around.
-    **{op: f"tl.{op}({{0}}, {{1}}, sanitize_overflow=False)" for op in ("add", "sub", "mul")},
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
     # `/` and `tl.sqrt` are approximate, and flush subnormals.
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
@@ -35,8 +36,17 @@ _TEMPLATES = {
 }
 
 
+# On NVIDIA, Triton 3.5 flushes subnormals in `div_rn` and `sqrt_rn` too.
+_ASSEMBLY = 'tl.inline_asm_elementwise("{}", "{}", [{}], dtype=tl.float32, is_pure=True, pack=1)'
+_PTX = {
+    "div": _ASSEMBLY.format("div.rn.f32 $0, $1, $2;", "=f,f,f", "{0}, {1}"),
+    "sqrt": _ASSEMBLY.format("sqrt.rn.f32 $0, $1;", "=f,f", "{0}"),
+}
+
+
 class TritonEmitter:
-    def __init__(self) -> None:
+    def __init__(self, nvidia: bool) -> None:
+        self._templates = _TEMPLATES | _PTX if nvidia else _TEMPLATES
         self.lines: list[str] = []
         self._depth = 0
 
@@ -68,4 +78,4 @@ class TritonEmitter:
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> str:
         names = [operand.handle for operand in operands]
-        return self.name(_TEMPLATES[op].format(*names, type=TYPES[dtype]))
+        return self.name(self._templates[op].format(*names, type=TYPES[dtype]))

@@ -37,8 +37,8 @@ ARGUMENTS = {
 }
 
 
-def source(program: Program) -> str:
-    emitter = TritonEmitter()
+def source(program: Program, nvidia: bool) -> str:
+    emitter = TritonEmitter(nvidia)
     emitter.line("import triton")
     emitter.line("import triton.language as tl")
     for name, write in KERNELS.items():

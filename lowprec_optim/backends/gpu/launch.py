@@ -20,14 +20,17 @@ from . import kernel, trial
 
 
 def options(warp_size: int) -> dict[str, Any]:
-    # Without fused multiply-adds, a rule rounds alike in all of its kernels.
-    return {"num_warps": kernel.THREADS // warp_size, "enable_fp_fusion": False}
+    return {
+        "num_warps": kernel.THREADS // warp_size,
+        "enable_fp_fusion": False,  # So that a rule rounds alike in all of its kernels.
+        "sanitize_overflow": False,  # The dither counts on integers that wrap around.
+    }
 
 
 @cache
-def kernels(program: Program) -> dict[str, Any]:
+def kernels(program: Program, nvidia: bool) -> dict[str, Any]:
     """`kernel.KERNELS`, as Triton functions."""
-    text = kernel.source(program)
+    text = kernel.source(program, nvidia)
     # Triton asks `inspect` for a function's source, which then finds it here.
     name = f"lowprec_optim_{xxhash.xxh3_64_hexdigest(text.encode())}.py"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
@@ -47,8 +50,8 @@ def prepare(program: Program, device: torch.device) -> type["TritonLaunch"]:
 
 class TritonLaunch:
     def __init__(self, batch: Batch) -> None:
-        self._kernels, self._device = kernels(batch.program), batch.device
-        on_gpu = batch.device.type == "cuda"
+        self._device, on_gpu = batch.device, batch.device.type == "cuda"
+        self._kernels = kernels(batch.program, on_gpu and not torch.version.hip)
         self._options = options(
             torch.cuda.get_device_properties(batch.device).warp_size if on_gpu else 32
         )
