@@ -1,6 +1,5 @@
 """Parameter shapes to step, and timing that alternates between contenders."""
 
-import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -89,9 +88,8 @@ def alternate(
         if timed(function) + timed(function) < budget:
             timed(function)
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    order = random.Random(0)  # Who went before decides what is in the caches.
     for _ in range(rounds):
-        for name, function in order.sample(list(contenders.items()), len(contenders)):
+        for name, function in contenders.items():
             if len(times[name]) < 3 or sum(times[name]) < budget:
                 times[name].append(timed(function))
     quartiles = {
