@@ -21,7 +21,7 @@ from .workloads import WIDE, WORKLOADS, alternate, parameters
 
 STREAM = "streaming only"
 MATRICES = [(128, 7808)] * 32
-"""32M parameters, narrow enough for Muon's bf16 products on a CPU."""
+"""32M parameters. Muon's slow bf16 products, and the peaks, are measured on four of them."""
 EIGHT_BIT = ("bitsandbytes 8-bit", "torchao 8-bit")
 
 
@@ -116,7 +116,7 @@ def memory(device: torch.device) -> dict[str, Any]:
     results["the same, on a 1 GB tensor"] = measure(
         OURS, shapes=[(2**28,)], LOWPREC_BACKEND="torch"
     )
-    for name in (FUSED, "torch default", "torch foreach", *EIGHT_BIT):
+    for name in (FUSED, "torch default", "torch foreach", "bitsandbytes 8-bit"):
         try:
             results[name] = measure(name)
         except RuntimeError as error:
@@ -168,7 +168,7 @@ def checkpoints(device: torch.device) -> dict[str, Any]:
 def family(device: torch.device) -> dict[str, Any]:
     results, rows = {}, []
     for name, pair in FAMILY.items():
-        params = parameters(MATRICES, torch.float32, device)
+        params = parameters(MATRICES[:4] if name == "Muon" else MATRICES, torch.float32, device)
         contenders = {
             side: make(params, lr=1e-3).step
             for side, make in zip(("ours", "stock"), pair, strict=True)
