@@ -62,4 +62,4 @@ xla-env:
 
 bench-env:
 	test -x $(CACHE)/bench/bin/python || $(PYTHON) -m venv $(CACHE)/bench
-	$(CACHE)/bench/bin/python -m pip install -q --no-compile -r benchmarks/requirements.txt
+	$(CACHE)/bench/bin/python -m pip install -q -r benchmarks/requirements.txt
