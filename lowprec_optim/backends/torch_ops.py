@@ -95,13 +95,11 @@ class TorchLaunch:
         if not self._scaled:
             return []
         device = self._batch.device
-        rows = [
-            [buffers.largest([piece.values[s]], device) for s in self._scaled] for piece in pieces
-        ]
-        return [
-            rows[0][i] if len(rows) == 1 else buffers.largest((row[i] for row in rows), device)
-            for i in range(len(self._scaled))
-        ]
+        peaks = [buffers.largest([], device) for _ in self._scaled]
+        for piece in pieces:
+            for place, slot in enumerate(self._scaled):
+                peaks[place] = buffers.largest([peaks[place], piece.values[slot]], device)
+        return peaks
 
     def _write(self, job: Job, pieces: Iterable[_Piece], peaks: Sequence[Tensor]) -> None:
         formats, offsets = self._formats, self._offsets[job.step]

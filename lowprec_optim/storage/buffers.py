@@ -13,10 +13,11 @@ from .formats import Format, compute_dtype
 
 def largest(values: Iterable[Tensor], device: torch.device) -> Tensor:
     """The largest finite size in some non-empty tensors, or 0."""
-    sizes = [codec.finite_size(value).max() for value in values]
-    if not sizes:
-        return torch.zeros((), dtype=torch.float32, device=device)
-    return sizes[0] if len(sizes) == 1 else torch.stack(sizes).max()
+    # A running maximum: small results kept between large temporaries would fragment the heap.
+    peak = torch.zeros((), dtype=torch.float32, device=device)
+    for value in values:
+        peak = peak.maximum(codec.finite_size(value).max())
+    return peak
 
 
 class Stored(NamedTuple):
