@@ -1,6 +1,7 @@
 """What a kernel that works through pointers can get wrong."""
 
 import copy
+import functools
 import os
 import signal
 import threading
@@ -303,6 +304,31 @@ def test_a_processor_without_f16c_and_no_place_for_the_cache():
     )
     assert result.returncode == 0, result.stderr
     assert "data saved" not in result.stdout
+
+
+def test_every_way_of_converting_to_fp16_gives_the_same_bits(monkeypatch):
+    from lowprec_optim.backends.cpu import compiler, emitter, launch
+
+    def run():
+        torch.manual_seed(0)
+        p = torch.randn(9003, requires_grad=True)
+        opt = lp.AdamW([p], moment_dtype="fp16", backend="numba")
+        for _ in range(5):
+            p.grad = torch.randn(9003)
+            p.grad[:2048] = 0
+            p.grad[2048:3000] *= torch.logspace(-12, 0, 952)
+            opt.step()
+        return [p.detach(), *opt.state[p].values()]
+
+    expected = run()
+    monkeypatch.setattr(launch, "compiled", functools.cache(compiler.compiled.__wrapped__))
+    for halves in emitter.Halves:
+        if halves.value < compiler._halves().value:
+            with monkeypatch.context() as patch:
+                patch.setattr(compiler, "_halves", lambda halves=halves: halves)
+                launch.compiled.cache_clear()
+                assert all(map(torch.equal, run(), expected))
+                assert launch.compiled.cache_info().misses == 1
 
 
 def test_more_than_2_to_the_31_elements():

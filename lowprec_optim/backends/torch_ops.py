@@ -112,7 +112,7 @@ class TorchLaunch:
             walk = dither.walk(_indices(weight) + wrap(piece.start))
             for slot, (buffer, value) in enumerate(zip(piece.buffers, piece.values, strict=True)):
                 if slot in shifts:
-                    phase = walk + offsets[dither.MOMENT_STREAMS[slot]]
+                    phase = walk + offsets[dither.MOMENT_STREAM]
                     value = codec.encode(value, shifts[slot], phase, formats[slot])
                 buffer.copy_(value)
             phase = walk + offsets[dither.WEIGHT_STREAM]

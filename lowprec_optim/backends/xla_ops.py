@@ -68,7 +68,7 @@ def _step(program: Program, coefficients: Any, offsets: Any, grad: Any, *written
             shift = scales.settle(
                 e.largest(codec.finite_size(value)), scales.trial(old[slot], fmt), fmt
             )
-            values[slot] = codec.encode(value, shift, phases[dither.MOMENT_STREAMS[slot]], fmt)
+            values[slot] = codec.encode(value, shift, phases[dither.MOMENT_STREAM], fmt)
             new[slot] = scales.from_shift(shift, fmt)
     weight, low = weights.narrow(
         master, phases[dither.WEIGHT_STREAM], program.weight_dtype, program.low_dtype

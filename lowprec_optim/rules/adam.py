@@ -23,10 +23,12 @@ def adam(w: Tensor, g: Tensor, moments: Tensors, k: Tensors, coupled: bool) -> U
     m = beta1 * m + rest1 * g
     v = beta2 * v + rest2 * g * g
     largest = [old.maximum(v) for old in largest]
-    change = rate * (m / ((largest[0] if largest else v).sqrt() + eps))
+    divisor = (largest[0] if largest else v).sqrt() + eps
+    ratio = m / divisor
     # Where v has overflowed, m never moves the weight again. Left as it is, it would set a scale
     # under which its neighbours are rounding noise, with nothing in their divisors to match.
-    m = torch.where(v == math.inf, m * 0.0, m)
+    m = torch.where(divisor == math.inf, ratio, m)
+    change = rate * ratio
     return w - change if coupled else descended(w, change, decay), (m, v, *largest)
 
 

@@ -22,13 +22,14 @@ NEAREST = SIGN
 SLOTS = 3
 """The most moments that one rule can have."""
 WEIGHT_STREAM = 0
-MOMENT_STREAMS = range(1, 1 + SLOTS)
-SHIFT_STREAMS = range(1 + SLOTS, 1 + 2 * SLOTS)
+MOMENT_STREAM = 1
+"""An element's moments share one phase: errors that lean the same way cancel in their ratio."""
+SHIFT_STREAM = 2
 """For rounding a moment again at another scale. The same phase twice would be biased."""
-STREAMS = 1 + 2 * SLOTS
+STREAMS = 3
 
 _FP16_NORMAL = 2.0**-14
-_DROPPED = {torch.float16: 13, torch.bfloat16: 16}
+DROPPED = {torch.float16: 13, torch.bfloat16: 16}
 
 
 def offsets(step: int) -> tuple[int, ...]:
@@ -54,15 +55,20 @@ def bound(value: Tensor, ceiling: float) -> Tensor:
     return from_bits(torch.where(size < INFINITY, finite, bits & (SIGN | QUIET_NAN)))
 
 
+def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:
+    """The bits of `value` with noise added to the last `count`, ready to be cut off."""
+    noise: Tensor = shift_right(phase, 32 - count) & (2**count - 1)
+    return to_bits(value) + noise
+
+
 def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
     """Clear the last `count` bits, rounding the size up in proportion to what they held."""
-    noise = shift_right(phase, 32 - count) & (2**count - 1)
-    return from_bits((to_bits(value) + noise) & -(2**count))
+    return from_bits(nudge(value, phase, count) & -(2**count))
 
 
 def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:
     """`round_to` for values that are known to lie in the normal range of the dtype."""
-    return drop_bits(value, phase, _DROPPED[dtype]).to(dtype)
+    return drop_bits(value, phase, DROPPED[dtype]).to(dtype)
 
 
 def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = True) -> Tensor:
@@ -73,5 +79,5 @@ def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = Tr
     # 13 bits as any other value.
     size = value.abs() if signed else value
     lift = torch.where(size < _FP16_NORMAL, _FP16_NORMAL, 0.0).to(torch.float32)
-    size = drop_bits(size + lift, phase, _DROPPED[dtype]) - lift
+    size = drop_bits(size + lift, phase, DROPPED[dtype]) - lift
     return (from_bits(to_bits(size) | (to_bits(value) & SIGN)) if signed else size).to(dtype)

@@ -13,24 +13,27 @@ from numba.extending import intrinsic
 
 from ..batch import Program
 from . import kernel
-from .emitter import I8
+from .emitter import I8, Halves
 
 
-def _native_fp16() -> bool:
+def _halves() -> Halves:
     if platform.machine().lower() in ("aarch64", "arm64"):
-        return True
+        return Halves.NATIVE
     features = (
         codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
     )
-    return "+f16c" in features.split(",")
+    present = features.split(",")
+    if "+f16c" not in present:
+        return Halves.SOFTWARE
+    return Halves.F16C if "+avx" in present else Halves.NATIVE
 
 
-def _fingerprint(program: Program, native_fp16: bool) -> str:
+def _fingerprint(program: Program, halves: Halves) -> str:
     """A hash of the instructions themselves, which covers the rule, the codec and every flag."""
     signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
     function = ir.Function(ir.Module(), signature, "kernel")
     builder = ir.IRBuilder(function.append_basic_block())
-    kernel.emit(builder, function.args[0], program, native_fp16)
+    kernel.emit(builder, function.args[0], program, halves)
     return xxhash.xxh3_128_hexdigest(str(function.module).encode())
 
 
@@ -47,17 +50,17 @@ def compiled(program: Program) -> Any:
     """The kernel, as a numba `cfunc` of one pointer."""
     if config.DISABLE_JIT:
         raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    native_fp16 = _native_fp16()
+    halves = _halves()
     signature = numba.void(numba.types.voidptr)
 
     def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> Any:
-        kernel.emit(builder, args[0], program, native_fp16)
+        kernel.emit(builder, args[0], program, halves)
         return context.get_dummy_value()
 
     namespace = {"__name__": __name__, "body": intrinsic(lambda context, task: (signature, lower))}
     entry = types.FunctionType(_entry.__code__, namespace)
     # numba's cache ignores globals, and tells functions apart by this name alone.
-    entry.__qualname__ = f"{program.function.__name__}_{_fingerprint(program, native_fp16)}"
+    entry.__qualname__ = f"{program.function.__name__}_{_fingerprint(program, halves)}"
     try:
         return numba.cfunc(signature, cache=True)(entry)
     except Exception:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ TYPES = {
     torch.float64: ir.DoubleType(),
 }
 _INTRINSICS = {"sqrt": "llvm.sqrt.", "fma": "llvm.fmuladd."}
+_TOWARDS_ZERO = 3
 _INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
 
 
@@ -34,11 +36,24 @@ def _shaped(element: ir.Type, lanes: int) -> ir.Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
+def lane_numbers(first: int, count: int) -> ir.Value:
+    return ir.VectorType(I32, count)(list(range(first, first + count)))
+
+
+class Halves(Enum):
+    """How the processor converts to and from fp16."""
+
+    SOFTWARE = auto()
+    NATIVE = auto()
+    F16C = auto()
+    """Natively, and in any rounding mode."""
+
+
 class LLVMEmitter:
     """An operation on a scalar and a vector spreads the scalar over the lanes."""
 
-    def __init__(self, builder: ir.IRBuilder, native_fp16: bool) -> None:
-        self.builder, self._native_fp16 = builder, native_fp16
+    def __init__(self, builder: ir.IRBuilder, halves: Halves) -> None:
+        self.builder, self.halves = builder, halves
 
     def symbol(self, value: ir.Value, dtype: torch.dtype) -> Any:
         return Symbol(self, value, dtype)
@@ -74,7 +89,7 @@ class LLVMEmitter:
         builder, value = self.builder, operand.handle
         if torch.float16 in (dtype, operand.dtype):
             narrowing = dtype == torch.float16
-            if not self._native_fp16:
+            if self.halves is Halves.SOFTWARE:
                 bits = operand if narrowing else self.symbol(value, torch.int16)
                 return (_to_fp16 if narrowing else _from_fp16)(bits).handle
             half = _shaped(ir.HalfType(), _lanes(value))
@@ -86,6 +101,25 @@ class LLVMEmitter:
         return (builder.sext if dtype.itemsize > operand.dtype.itemsize else builder.trunc)(
             value, result
         )
+
+    def truncate(self, bits: Any) -> Any:
+        """The bits of fp32 values as fp16, rounded towards zero. Needs F16C."""
+        value = bits.view(torch.float32).handle
+        parts = [
+            self.call("llvm.x86.vcvtps2ph.256", ir.VectorType(I16, 8), part, I32(_TOWARDS_ZERO))
+            for part in self.eights(self.spread(value, max(8, _lanes(value))))
+        ]
+        if _lanes(value) == 1:
+            return self.symbol(self.builder.extract_element(parts[0], I32(0)), torch.float16)
+        joined = self.builder.shuffle_vector(parts[0], parts[-1], lane_numbers(0, _lanes(value)))
+        return self.symbol(joined, torch.float16)
+
+    def eights(self, vector: ir.Value) -> list[ir.Value]:
+        """A vector in parts of 8 lanes."""
+        return [
+            self.builder.shuffle_vector(vector, vector, lane_numbers(first, 8))
+            for first in range(0, _lanes(vector), 8)
+        ]
 
     def call(self, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [value.type for value in values])
@@ -143,11 +177,14 @@ class LLVMEmitter:
 
 
 class Extreme:
-    """A running maximum or minimum of fp32 sizes. It compares bits, so NaN is the largest."""
+    """A running maximum or minimum of fp32 sizes.
+
+    It compares bits, so NaN is the largest, and anything with a sign counts as NaN.
+    """
 
     def __init__(self, emitter: LLVMEmitter, smallest: bool = False) -> None:
         self._e = emitter
-        self._op, self._start = ("smin", I32(MAGNITUDE)) if smallest else ("smax", I32(0))
+        self._op, self._start = ("umin", I32(MAGNITUDE)) if smallest else ("umax", I32(0))
         self._cells = {count: emitter.allocate(count) for count in (1, 8)}
         self.reset()
 
@@ -164,17 +201,14 @@ class Extreme:
     def add(self, index: ir.Value, lanes: int, size: Any) -> None:
         bits = size.view(torch.int32).handle
         # Folding a long vector into 8 lanes saves registers.
-        for first in range(0, lanes, 8):
-            part = bits
-            if lanes > 1:
-                places = ir.VectorType(I32, 8)(list(range(first, first + 8)))
-                part = self._e.builder.shuffle_vector(bits, bits, places)
+        for part in self._e.eights(bits) if lanes > 1 else [bits]:
             self._e.store(self._cells[_lanes(part)], I64(0), self._combine(part), _lanes(part))
 
     def value(self) -> Any:
         vector = self._e.load(self._cells[8], I64(0), torch.int32, 8).handle
         across = self._e.call(f"llvm.vector.reduce.{self._op}.v8i32", I32, vector)
-        return self._combine(across).view(torch.float32)
+        bits = self._e.call("llvm.umin.i32", I32, self._combine(across).handle, I32(MAGNITUDE))
+        return self._e.symbol(bits, torch.int32).view(torch.float32)
 
 
 # For processors without fp16 conversions, where LLVM would call a library that is not loaded.

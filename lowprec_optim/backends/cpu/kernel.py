@@ -24,13 +24,13 @@ from ...storage import codec, dither, scales, weights
 from ...storage.bits import from_bits, power
 from ..batch import Program
 from ..table import Columns
-from .emitter import I32, I64, Extreme, LLVMEmitter
+from .emitter import I32, I64, Extreme, Halves, LLVMEmitter, lane_numbers
 from .pipeline import Pipeline
 
 LANES = 16
-BLOCK = 1024
+BLOCK = 2048
 PREFETCH = 512
-BLOCKS_PER_CHUNK = 32
+BLOCKS_PER_CHUNK = 16
 CHUNK = BLOCK * BLOCKS_PER_CHUNK
 UPDATE, SETTLE = 0, 1
 
@@ -50,9 +50,9 @@ class Task(IntEnum):
     SHIFTS = 9  # int8 [chunk, block, slot]
 
 
-def emit(builder: ir.IRBuilder, task: ir.Value, program: Program, native_fp16: bool) -> None:
+def emit(builder: ir.IRBuilder, task: ir.Value, program: Program, halves: Halves) -> None:
     """Write the body of the kernel."""
-    emitter = LLVMEmitter(builder, native_fp16)
+    emitter = LLVMEmitter(builder, halves)
     take, run, done = (builder.append_basic_block(name) for name in ("take", "run", "done"))
     builder.branch(take)
     builder.position_at_end(take)
@@ -112,19 +112,17 @@ class _Chunk:
             largest = {slot: Extreme(e) for slot in self.scaled}
             smallest = {slot: Extreme(e, smallest=True) for slot in self.scaled}
             loop, scratch = Pipeline(e, BLOCK), {}
+            phase = loop.input(torch.int32, partial(self._phase, dither.MOMENT_STREAM))
             for slot, value in enumerate(self._advance(loop, units)):
-                fmt = formats[slot]
-                if fmt.scaled:
-                    scratch[slot] = loop.keep(value)
-                    loop.output(value.abs(), largest[slot].add)
-                    loop.output(value.abs(), smallest[slot].add)
-                    phase = loop.input(
-                        torch.int32, partial(self._phase, dither.MOMENT_STREAMS[slot])
-                    )
-                    value = dither.round_normal(
-                        value * loop.fixed(power(trials[slot])), phase, fmt.dtype
-                    )
-                loop.output(value.to(fmt.dtype), partial(self._store, self.columns.buffers[slot]))
+                fmt, column = formats[slot], self.columns.buffers[slot]
+                if not fmt.scaled:
+                    loop.output(value.to(fmt.dtype), partial(self._store, column))
+                    continue
+                scratch[slot] = loop.keep(value)
+                size = value if fmt.positive else value.abs()
+                loop.output(size, largest[slot].add)
+                loop.output(size, smallest[slot].add)
+                self._round(loop, column, value * loop.fixed(power(trials[slot])), phase, fmt.dtype)
             loop.run(start, stop, LANES)
             for slot, fmt in self.scaled.items():
                 unbounded = ~(largest[slot].value() <= codec.ceiling(fmt))
@@ -170,6 +168,19 @@ class _Chunk:
             loop.output(low, partial(self._store, columns.low))
         return values
 
+    def _round(
+        self, loop: Pipeline, column: int, value: Any, phase: Any, dtype: torch.dtype
+    ) -> None:
+        """Have the loop store values that lie in the normal range of the dtype."""
+
+        def truncate(index: ir.Value, lanes: int, bits: Any) -> None:
+            self._store(column, index, lanes, self.e.truncate(bits))
+
+        if dtype == torch.float16 and self.e.halves is Halves.F16C:
+            loop.output(dither.nudge(value, phase, dither.DROPPED[dtype]), truncate)
+        else:
+            loop.output(dither.round_normal(value, phase, dtype), partial(self._store, column))
+
     def _load(self, column: int, dtype: torch.dtype, index: ir.Value, lanes: int) -> Any:
         if lanes > 1:
             for line in range(0, lanes, 64 // dtype.itemsize):
@@ -196,7 +207,7 @@ class _Chunk:
     ) -> None:
         def encode(index: ir.Value, lanes: int) -> None:
             value = self.e.load(scratch, self.b.sub(index, start), torch.float32, lanes)
-            phase = self._phase(dither.MOMENT_STREAMS[slot], index, lanes)
+            phase = self._phase(dither.MOMENT_STREAM, index, lanes)
             stored = codec.encode(value, shift, phase, self.scaled[slot])
             self.e.store(self._buffer(slot), index, stored, lanes)
 
@@ -223,7 +234,7 @@ class _Chunk:
 
             def move(index: ir.Value, lanes: int) -> None:
                 stored = e.load(self._buffer(slot), index, fmt.dtype, lanes)
-                phase = self._phase(dither.SHIFT_STREAMS[slot], index, lanes)
+                phase = self._phase(dither.SHIFT_STREAM, index, lanes)
                 e.store(
                     self._buffer(slot), index, codec.move(stored, own, shift, phase, fmt), lanes
                 )
@@ -235,7 +246,7 @@ class _Chunk:
         walk = dither.walk(self.e.symbol(self.b.trunc(index, I32), torch.int32))
         if lanes == 1:
             return walk + self.offsets[stream]
-        across = self.e.symbol(ir.VectorType(I32, lanes)(list(range(lanes))), torch.int32)
+        across = self.e.symbol(lane_numbers(0, lanes), torch.int32)
         return walk + (dither.walk(across) + self.offsets[stream])
 
     @contextmanager

@@ -115,16 +115,21 @@ class Pipeline:
 
     def run(self, start: ir.Value, stop: ir.Value, lanes: int) -> None:
         """Write the loops: whole vectors from `start`, a multiple of `lanes`, then the rest."""
-        builder, last = self._e.builder, self._schedule()
+        e, builder, last = self._e, self._e.builder, self._schedule()
         middle = builder.and_(stop, I64(-lanes))
-        count = builder.sub(middle, start)
-        with self._e.loop(start, builder.add(middle, I64(last * _LAG * lanes)), lanes) as front:
-            for stage in range(last + 1):
-                index = builder.sub(front, I64(stage * _LAG * lanes))
-                with builder.if_then(
-                    builder.icmp_unsigned("<", builder.sub(index, start), count), likely=True
-                ):
-                    self._emit(stage, last, start, index, lanes)
-        with self._e.loop(middle, stop, 1) as index:
+        lags = [I64(stage * _LAG * lanes) for stage in range(last + 1)]
+        # How far each stage gets before the last one begins.
+        leads = [builder.add(start, lag) for lag in reversed(lags)]
+        for stage in range(last):
+            with e.loop(start, e.call("llvm.smin.i64", I64, leads[stage], middle), lanes) as index:
+                self._emit(stage, last, start, index, lanes)
+        with e.loop(leads[0], middle, lanes) as front:
+            for stage, lag in enumerate(lags):
+                self._emit(stage, last, start, builder.sub(front, lag), lanes)
+        for stage in range(1, last + 1):
+            rest = e.call("llvm.smax.i64", I64, leads[stage], builder.sub(middle, lags[stage]))
+            with e.loop(rest, middle, lanes) as index:
+                self._emit(stage, last, start, index, lanes)
+        with e.loop(middle, stop, 1) as index:
             for stage in range(last + 1):
                 self._emit(stage, last, start, index, 1)

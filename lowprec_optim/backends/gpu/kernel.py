@@ -118,7 +118,7 @@ class _Chunk:
                 e.line(f"peak{slot} = tl.maximum(peak{slot}, {peak.handle})")
                 shift: Any = scales.for_block(from_bits(peak), trials[slot], fmt)
                 e.line(f"tl.store(shifts + {_of_block(slot)}, {shift.to(torch.int8).handle})")
-                value = codec.encode(value, shift, self._phase(dither.MOMENT_STREAMS[slot]), fmt)
+                value = codec.encode(value, shift, self._phase(dither.MOMENT_STREAM), fmt)
             self._store(columns.buffers[slot], value)
 
     def settle(self) -> None:
@@ -145,7 +145,7 @@ class _Chunk:
         column, fmt = self.columns.buffers[slot], self.scaled[slot]
         own = self.e.symbol(f"tl.load(shifts + {_of_block(slot)})", torch.int8).to(torch.int32)
         with self.e.block(f"if {(own != shift).handle}"):
-            phase = self._phase(dither.SHIFT_STREAMS[slot])
+            phase = self._phase(dither.SHIFT_STREAM)
             self._store(column, codec.move(self._load(column, fmt.dtype), own, shift, phase, fmt))
 
     def _blocks(self, body: Callable[[], None]) -> None:
