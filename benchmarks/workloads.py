@@ -84,9 +84,12 @@ def alternate(
         wait_for(device)
         return time.perf_counter() - start
 
-    for function in contenders.values():
-        if timed(function) + timed(function) < budget:
-            timed(function)
+    # The warm-up takes turns too: XLA compiles again once another contender has had the weights.
+    spent = dict.fromkeys(contenders, 0.0)
+    for turn in range(3):
+        for name, function in contenders.items():
+            if turn < 2 or spent[name] < budget:
+                spent[name] += timed(function)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, function in contenders.items():
