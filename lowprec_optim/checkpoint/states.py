@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..rules.base import Algorithm
-from ..storage import layout, shards, weights
+from ..storage import layout, shards, weights, xla
 from ..storage.buffers import Stored
 from ..storage.formats import FACTORS, Format, Options, compute_dtype
 from ..storage.layout import LOW, STAMP, STEP, Slot, Stamp, State
@@ -45,7 +45,7 @@ def _place(tensor: Tensor, borrowed: bool, param: Tensor) -> Tensor:
         and part.shape == tensor.shape
     )
     if borrowed or not fits:
-        part = torch.empty_like(model, dtype=part.dtype).copy_(part)
+        part = torch.empty_like(model, dtype=part.dtype).copy_(xla.copyable(part))
     return shards.wrap_like(part, param)
 
 
@@ -61,7 +61,8 @@ def _buffer(slot: Slot, moment: Moment | None, param: Tensor) -> tuple[Tensor, f
         return torch.zeros(shape, dtype=slot.format.dtype, device=param.device), 1.0
     stored, borrowed = in_format(moment, slot.format)
     if slot.moment in FACTORS:
-        return shards.whole(stored.buffer).to(param.device, copy=borrowed), stored.scale
+        factor = xla.copyable(shards.whole(stored.buffer))
+        return factor.to(param.device, copy=borrowed), stored.scale
     return _place(stored.buffer, borrowed, param), stored.scale
 
 
@@ -93,13 +94,13 @@ def build(
     state: State = {STEP: torch.tensor(entry.step, dtype=torch.int64, device="cpu")}
     for slot in slots:
         state[slot.key], scale = _buffer(slot, entry.moments.get(slot.moment), param)
-        state[slot.scale_key] = torch.tensor(scale, dtype=torch.float32, device=param.device)
+        state[slot.scale_key] = xla.scalar(scale, param.device)
     if low:
         state[LOW] = _low(entry.low, low, param)
     for key in algorithm.scalars:
         state[key] = torch.zeros((), dtype=compute_dtype(param.dtype), device=param.device)
         if key in entry.scalars:
-            state[key].copy_(shards.local(entry.scalars[key].read()))
+            state[key].copy_(xla.copyable(shards.local(entry.scalars[key].read())))
     contents = entries.digest(algorithm, {slot.moment: slot.format.root for slot in slots}, low)
     stamp = Stamp(contents, options.dtype(param.dtype), entry.template)
     state[STAMP] = torch.tensor(stamp.pack(), dtype=torch.int64, device="cpu")

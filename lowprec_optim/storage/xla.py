@@ -1,4 +1,4 @@
-"""Operations that XLA has, but that torch_xla would carry out on the host."""
+"""Operations that torch_xla would carry out on the host, or in a way that does not suit us."""
 
 import importlib
 import math
@@ -12,6 +12,21 @@ from torch import Tensor
 
 def on_xla(tensor: Any) -> bool:
     return bool(tensor.is_xla)
+
+
+def copyable(tensor: Tensor) -> Tensor:
+    """A source for a true copy. A copy within XLA shares its buffer, which a step then consumes."""
+    return tensor.cpu() if on_xla(tensor) else tensor
+
+
+def scalar(number: float, device: torch.device) -> Tensor:
+    """An fp32 0-dim tensor. XLA would compile a plain 0 or 1 into the step, and round otherwise."""
+    value = torch.tensor(number, dtype=torch.float32, device="cpu")
+    if device.type != "xla":
+        return value.to(device)
+    model = importlib.import_module("torch_xla.core.xla_model")
+    sent: list[Tensor] = model.send_cpu_data_to_device([value], device)
+    return sent[0]
 
 
 @cache

@@ -16,9 +16,19 @@ xm = pytest.importorskip("torch_xla.core.xla_model")
 
 XLA, CPU = Target("auto", "xla"), Target("auto", "cpu")
 
+every_storage = pytest.mark.parametrize(
+    ("dtype", "storage"),
+    [(torch.float32, {"moment_dtype": "fp16"}), (torch.bfloat16, {"extra_weight_bits": 8})],
+    ids=["fp16 moments", "bf16 weights"],
+)
+
 
 def count(name):
     return (metrics.metric_data(name) or (0,))[0]
+
+
+def on_cpu(tree):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, tree)
 
 
 def scheduled_steps(opt, numbers):
@@ -43,11 +53,7 @@ def scheduled_steps(opt, numbers):
 
 
 @every_optimizer
-@pytest.mark.parametrize(
-    ("dtype", "storage"),
-    [(torch.float32, {"moment_dtype": "fp16"}), (torch.bfloat16, {"extra_weight_bits": 8})],
-    ids=["fp16 moments", "bf16 weights"],
-)
+@every_storage
 def test_no_fallback_transfer_or_compilation_after_warm_up(case, dtype, storage, tmp_path):
     manual = (
         {"lr": 0.0, "relative_step": False}
@@ -111,12 +117,57 @@ def test_checkpoints_move_between_cpu_and_xla(case, tmp_path):
             assert opt.state[params_of(opt)[0]]["moment1"].device.type == there.device
 
 
+@every_optimizer
+@every_storage
+def test_resume_is_exact(case, dtype, storage, tmp_path):
+    def build(values):
+        return XLA.build(case.cls, values, dtype, **case.options, **storage)
+
+    source = train(build(randn([(300, 40)])), 3)
+    lp.save(source, tmp_path / "f")
+    resumed = build([p.detach().cpu() for p in params_of(source)])
+    lp.load(resumed, tmp_path / "f")
+    assert_same(train(resumed, 4, first=4), train(source, 4, first=4))
+
+
+@every_optimizer
+@every_storage
+def test_a_loaded_state_shares_no_buffer_with_its_source(case, dtype, storage):
+    source = train(case.build(XLA, dtype, **storage), 2)
+    other = XLA.build(case.cls, [p.detach().cpu() for p in params_of(source)])
+    other.load_state_dict(source.state_dict())
+    torch_xla.sync()
+    assert_same(train(other, 2, first=3), train(source, 2, first=3))
+
+
+@pytest.mark.parametrize("cls", [lp.AdamW, lp.Adafactor])
+@pytest.mark.parametrize("moment_dtype", ["fp16", "fp32"])
+@pytest.mark.parametrize(
+    "export",
+    [
+        lp.master_weights,
+        lambda opt, _: lp.to_torch_state_dict(opt)["state"],
+        lambda opt, model: opt.moments(model.weight),
+    ],
+    ids=["master_weights", "to_torch_state_dict", "moments"],
+)
+def test_copies_outlive_later_steps(cls, moment_dtype, export):
+    model = torch.nn.Linear(4, 9).to("xla")
+    opt = train(cls(model.parameters(), moment_dtype=moment_dtype), 2)
+    expected = on_cpu(export(opt, model))
+    kept = export(opt, model)
+    torch_xla.sync()
+    train(opt, 2, first=3)
+    torch.testing.assert_close(on_cpu(kept), expected, rtol=0, atol=0)
+
+
 def test_optimizer_step_and_inspect(tmp_path):
     opt, expected = (
         train(XLA.build(lp.AdamW, randn([(9, 4)]), moment_dtype="fp16"), 1) for _ in "ab"
     )
     xm.optimizer_step(opt, barrier=True)
     expected.step()
+    torch_xla.sync()  # A weight read before this comes from another graph, with other FMAs.
     assert_same(opt, expected)
     lp.save(opt, tmp_path / "f")
     assert lp.inspect(opt).to_records() == lp.inspect(tmp_path / "f").to_records()
