@@ -11,6 +11,9 @@ from ..rules.base import Tensors, Update
 from ..storage import codec, weights
 from ..storage.formats import Format
 
+SLOTS = 3
+"""The most moments that one rule can have."""
+
 
 class Program(NamedTuple):
     """Everything that is fixed in one compiled kernel."""

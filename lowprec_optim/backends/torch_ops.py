@@ -13,7 +13,7 @@ from torch import Tensor
 from ..storage import buffers, chunks, codec, dither, scales, weights, xla
 from ..storage.bits import wrap
 from ..storage.formats import compute_dtype
-from .batch import Batch, Job
+from .batch import SLOTS, Batch, Job
 
 
 def on_device(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -58,7 +58,7 @@ class TorchLaunch:
     def start(self) -> Tensor | None:
         jobs, device = self._batch.jobs, self._batch.device
         if self._batch.process_groups:
-            self._peaks = torch.zeros(len(jobs), dither.SLOTS, dtype=torch.float32, device=device)
+            self._peaks = torch.zeros(len(jobs), SLOTS, dtype=torch.float32, device=device)
             for job, row in zip(jobs, self._peaks, strict=True):
                 for slot, peak in zip(self._scaled, self._look(self._advance(job)), strict=True):
                     row[slot] = peak

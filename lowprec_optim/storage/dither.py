@@ -19,8 +19,6 @@ INDEX_STRIDE = wrap(0xC13FA9A9)
 NEAREST = SIGN
 """The phase that rounds to nearest."""
 
-SLOTS = 3
-"""The most moments that one rule can have."""
 WEIGHT_STREAM = 0
 MOMENT_STREAM = 1
 """An element's moments share one phase: errors that lean the same way cancel in their ratio."""

@@ -22,7 +22,7 @@ from llvmlite import ir
 
 from ...storage import codec, dither, scales, weights
 from ...storage.bits import from_bits, power
-from ..batch import Program
+from ..batch import SLOTS, Program
 from ..table import Columns
 from .emitter import I32, I64, Extreme, Halves, LLVMEmitter, lane_numbers
 from .pipeline import Pipeline
@@ -273,12 +273,12 @@ class _Chunk:
         return self.b.add(self.b.mul(row, I64(width)), I64(column))
 
     def _of_job(self, slot: int) -> ir.Value:
-        return self._at(self.job, dither.SLOTS, slot)
+        return self._at(self.job, SLOTS, slot)
 
     def _of_block(self, start: ir.Value, slot: int) -> ir.Value:
         within = self.b.udiv(self.b.sub(start, self.start), I64(BLOCK))
         return self._at(
-            self.b.add(self.b.mul(self.number, I64(BLOCKS_PER_CHUNK)), within), dither.SLOTS, slot
+            self.b.add(self.b.mul(self.number, I64(BLOCKS_PER_CHUNK)), within), SLOTS, slot
         )
 
     def _up_to(self, start: ir.Value, count: int, limit: ir.Value) -> ir.Value:

@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...storage.dither import SLOTS
-from ..batch import Batch, Program
+from ..batch import SLOTS, Batch, Program
 from ..table import Table
 from . import kernel, threads
 from .compiler import compiled

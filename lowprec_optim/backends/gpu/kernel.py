@@ -14,7 +14,7 @@ import torch
 
 from ...storage import codec, dither, scales, weights
 from ...storage.bits import from_bits, to_bits
-from ..batch import Program
+from ..batch import SLOTS, Program
 from ..table import Columns
 from .emitter import TYPES, TritonEmitter
 
@@ -181,11 +181,11 @@ class _Chunk:
 
 
 def _of_job(slot: int) -> str:
-    return f"job * {dither.SLOTS} + {slot}"
+    return f"job * {SLOTS} + {slot}"
 
 
 def _of_block(slot: int, block: str = "block") -> str:
-    return f"(chunk * {BLOCKS_PER_CHUNK} + {block}) * {dither.SLOTS} + {slot}"
+    return f"(chunk * {BLOCKS_PER_CHUNK} + {block}) * {SLOTS} + {slot}"
 
 
 KERNELS = {"update": _Chunk.update, "update_edges": _Chunk.update, "settle": _Chunk.settle}

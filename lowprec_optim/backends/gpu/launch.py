@@ -13,8 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...storage.dither import SLOTS
-from ..batch import Batch, Program
+from ..batch import SLOTS, Batch, Program
 from ..table import Table
 from . import kernel, trial
 
