@@ -55,6 +55,10 @@ def train(opt, steps, first=1):
     return opt
 
 
+def on_cpu(tree):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, tree)
+
+
 def flat(tensors):
     return torch.cat([t.detach().cpu().double().flatten() for t in tensors])
 

@@ -320,15 +320,16 @@ def test_every_way_of_converting_to_fp16_gives_the_same_bits(monkeypatch):
             opt.step()
         return [p.detach(), *opt.state[p].values()]
 
+    others = [halves for halves in emitter.Halves if halves.value < compiler._halves().value]
+    if not others:
+        pytest.skip("This processor has one way only.")
     expected = run()
     monkeypatch.setattr(launch, "compiled", functools.cache(compiler.compiled.__wrapped__))
-    for halves in emitter.Halves:
-        if halves.value < compiler._halves().value:
-            with monkeypatch.context() as patch:
-                patch.setattr(compiler, "_halves", lambda halves=halves: halves)
-                launch.compiled.cache_clear()
-                assert all(map(torch.equal, run(), expected))
-                assert launch.compiled.cache_info().misses == 1
+    for halves in others:
+        monkeypatch.setattr(compiler, "_halves", lambda halves=halves: halves)
+        launch.compiled.cache_clear()
+        assert all(map(torch.equal, run(), expected))
+        assert launch.compiled.cache_info().misses == 1
 
 
 def test_more_than_2_to_the_31_elements():

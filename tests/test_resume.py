@@ -11,15 +11,12 @@ from torch import nn
 import lowprec_optim as lp
 
 from .family import every_optimizer
-from .helpers import assert_same, moments, params_of, snapshot, step, train
+from .helpers import assert_same, moments, on_cpu, params_of, snapshot, step, train
 
 
 def through_torch_save(source, opt, _):
     stream = io.BytesIO()
-    torch.save(
-        torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, source.state_dict()),
-        stream,
-    )
+    torch.save(on_cpu(source.state_dict()), stream)
     stream.seek(0)
     opt.load_state_dict(torch.load(stream, weights_only=True))
 

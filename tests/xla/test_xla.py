@@ -8,7 +8,7 @@ import torch
 import lowprec_optim as lp
 
 from ..family import every_optimizer
-from ..helpers import Target, assert_same, error, flat, params_of, randn, train, weights
+from ..helpers import Target, assert_same, error, flat, on_cpu, params_of, randn, train, weights
 
 torch_xla = pytest.importorskip("torch_xla")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
@@ -25,10 +25,6 @@ every_storage = pytest.mark.parametrize(
 
 def count(name):
     return (metrics.metric_data(name) or (0,))[0]
-
-
-def on_cpu(tree):
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, tree)
 
 
 def scheduled_steps(opt, numbers):
