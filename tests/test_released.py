@@ -1,0 +1,67 @@
+"""What each release stored opens exactly, and training goes on from it."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import lowprec_optim as lp
+
+from .helpers import DATA, error, flat, params_of, step
+
+FOLDER = DATA / "format_1" / "released"
+NAMES = ["AdamW", "Adam", "SGD", "RMSprop", "Lion", "Adafactor", "Muon"]
+
+
+def assert_has_moments(opt, names, record):
+    found = {
+        f"{name}/{key}": moment
+        for name, p in zip(names, params_of(opt), strict=True)
+        for key, moment in opt.moments(p).items()
+    }
+    expected = {
+        key: value for key, value in record.items() if not key.endswith(("before", "after"))
+    }
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert [int(opt.state[p]["step"]) for p in params_of(opt)] == [3, 3]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("suffix", ["safetensors", "pt", "pickle"])
+def test_every_optimizer_loads_exactly_and_continues(name, suffix):
+    path, record = FOLDER / f"{name}.{suffix}", load_file(FOLDER / f"{name}.moments.safetensors")
+    if suffix == "pickle":
+        opt = torch.load(path, weights_only=False)
+    else:
+        opt = getattr(lp, name)([(n, record[f"{n}/before"].clone().requires_grad_()) for n in "wb"])
+        opt.load_state_dict(torch.load(path)) if suffix == "pt" else lp.load(opt, path)
+    assert type(opt) is getattr(lp, name)
+    assert_has_moments(opt, "wb", record)
+    torch.manual_seed(4)
+    step(opt, [torch.randn(p.shape) for p in params_of(opt)])
+    before, after = (flat(record[f"{n}/{when}"] for n in "wb") for when in ("before", "after"))
+    assert error(flat(params_of(opt)) - before, after - before) < 1e-3
+    assert len(lp.inspect(opt)) == len(record) - 4
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_folder_loads_exactly(tmp_path):
+    record, model = load_file(FOLDER / "folder.moments.safetensors"), torch.nn.Linear(4, 5)
+    direct, converted = (lp.AdamW(model.named_parameters(), moment_dtype="fp16") for _ in "ab")
+    saved = {"optimizer": get_optimizer_state_dict(model, direct)}
+    dcp.load(saved, checkpoint_id=FOLDER / "folder", no_dist=True)
+    set_optimizer_state_dict(model, direct, saved["optimizer"])
+    lp.convert(FOLDER / "folder", tmp_path / "file", "fp16")
+    lp.load(converted, tmp_path / "file")
+    for opt in (direct, converted):
+        assert_has_moments(opt, ("weight", "bias"), record)
+
+
+def test_a_history_opens():
+    record = load_file(FOLDER / "AdamW.moments.safetensors")
+    peak = lp.History.load(FOLDER / "history.jsonl").scalars()["absmax/w/moment1"]
+    assert peak == record["w/moment1"].abs().max()
