@@ -4,21 +4,21 @@ Only the names below are public.
 """
 
 from . import hf
-from .checkpoint.converting import convert
-from .checkpoint.names import paddle_names
+from .checkpoint.convert import convert
+from .checkpoint.live import load, save
 from .errors import CheckpointError
+from .interop.paddle import load_paddle, to_paddle_state_dict
+from .interop.paddle_names import paddle_names
+from .interop.torch import master_weights, name_parameters, to_torch_state_dict
 from .optimizers.adafactor import Adafactor
 from .optimizers.adam import Adam, AdamW
-from .optimizers.export import master_weights, name_parameters, to_torch_state_dict
 from .optimizers.lion import Lion
 from .optimizers.muon import Muon
-from .optimizers.paddle import load_paddle, to_paddle_state_dict
 from .optimizers.rmsprop import RMSprop
-from .optimizers.saving import load, save
-from .optimizers.scale_values import get_scale_value, set_scale_value
 from .optimizers.sgd import SGD
 from .report.history import History
 from .report.inspection import Report, inspect
+from .state.scale_values import get_scale_value, set_scale_value
 from .version import __version__
 
 __all__ = [

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lowprec_optim as lp
-from lowprec_optim.storage import dither
-from lowprec_optim.storage.buffers import Stored
-from lowprec_optim.storage.formats import Format
+from lowprec_optim.formats import dither
+from lowprec_optim.formats.scaled16 import Scaled16
+from lowprec_optim.formats.stored import Stored
+from lowprec_optim.rules.base import Buffer, Role
 
 from .helpers import params_of, step
 
@@ -69,7 +70,8 @@ def test_finite_never_rounds_to_inf_and_the_rest_stays(dtype):
 @given(values=st.lists(floats, min_size=1, max_size=8))
 def test_a_round_trip_is_close_finite_and_keeps_positives(dtype, root, positive, values):
     values = torch.tensor(values).abs() if positive else torch.tensor(values)
-    stored = Stored(values).convert(Format(dtype, root, positive))
+    buffer = Buffer("moment", "", Role.DIVISOR if positive else Role.MEAN)
+    stored = Stored.of_floats(buffer, values).convert(Scaled16(buffer, dtype, root))
     back = stored.buffer.double() ** (2 if root else 1) / stored.scale
     assert stored.decode().isfinite().all()
     torch.testing.assert_close(stored.decode(), back.float(), rtol=2**-22, atol=2.0**-149)

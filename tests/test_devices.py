@@ -23,11 +23,9 @@ def data_attributes(source):
 
 def test_the_library_never_uses_data():
     assert data_attributes("array.ctypes.data\np.grad.data") == [2]
-    found = {
-        path.name: data_attributes(path.read_bytes()) for path in ROOT.glob("lowprec_optim/**/*.py")
-    }
-    assert "base.py" in found
-    assert {name: lines for name, lines in found.items() if lines} == {}
+    found = {p: data_attributes(p.read_bytes()) for p in ROOT.glob("lowprec_optim/**/*.py")}
+    assert ROOT / "lowprec_optim" / "optimizers" / "base.py" in found
+    assert {path: lines for path, lines in found.items() if lines} == {}
 
 
 @every_optimizer

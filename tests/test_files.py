@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import lowprec_optim as lp
 from lowprec_optim.checkpoint import container, manifest
 
-from .helpers import DATA, assert_same, error, flat, moments, params_of, run_python, snapshot, train
+from .helpers import DATA, assert_same, error, moments, params_of, run_python, snapshot, train
 
 KEY = "weight_moment1_0.SCALE_VALUE"
 
@@ -231,6 +231,7 @@ def test_format_version_1_still_opens(name, suffix):
     for index, p in enumerate(params):
         assert opt.state[p]["step"] == 3 and opt.state[p]["weight_low"].any()
         assert opt.state[p]["moment1"].dtype == torch.float16
-        assert (
-            error(flat(moments(opt, index).values()), flat(moments(exact, index).values())) < 0.01
-        )
+        found, expected = moments(opt, index), moments(exact, index)
+        assert found.keys() == expected.keys()
+        # One by one: beside a first moment, any second moment is nearly zero.
+        assert max(error(found[key], expected[key]) for key in expected) < 0.01

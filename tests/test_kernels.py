@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import signal
 import threading
 import weakref
 
@@ -13,7 +12,8 @@ import torch
 
 import lowprec_optim as lp
 from lowprec_optim.backends.cpu import threads
-from lowprec_optim.storage import chunks
+from lowprec_optim.engine.plan import Plan
+from lowprec_optim.tensors import pieces
 
 from .family import every_elementwise, every_optimizer
 from .helpers import (
@@ -24,7 +24,6 @@ from .helpers import (
     params_of,
     randn,
     run_python,
-    snapshot,
     step,
     train,
     weights,
@@ -49,7 +48,7 @@ def eager(target):
 @pytest.mark.parametrize("weight_view", VIEWS)
 @pytest.mark.parametrize("grad_view", [*VIEWS, "expanded"])
 def test_any_layouts(eager, weight_view, grad_view, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "limit", lambda _: 50)
+    monkeypatch.setattr(pieces, "limit", lambda _: 50)
     (start,) = randn([(3, 4, 5, 6)])
     p = VIEWS[weight_view](start.to(eager.device, copy=True)).detach().requires_grad_()
     opt = lp.AdamW([p], lr=0.1, moment_dtype="fp16", backend=eager.backend)
@@ -224,35 +223,10 @@ def test_forked_data_loader_workers():
     assert [torch.equal(result, expected) for result in loader] == [True, True]
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-@pytest.mark.parametrize("steps", [0, 4])
-def test_signal_handlers_see_whole_steps(monkeypatch, name, steps):
-    opt, expected = (
-        train(lp.AdamW([torch.ones(99, requires_grad=True)], moment_dtype="fp16"), steps)
-        for _ in "ab"
-    )
-    jump, number, seen, run = [torch.full((99,), 1e6)], getattr(signal, name), [], threads.run
-    step(expected, jump)
-
-    def handler(*_):
-        seen.append(snapshot(opt))
-        raise SystemExit
-
-    monkeypatch.setattr(threads, "run", lambda *args: (run(*args), os.kill(os.getpid(), number)))
-    previous = signal.signal(number, handler)
-    try:
-        with pytest.raises(SystemExit):
-            step(opt, jump)
-        assert signal.getsignal(number) is handler
-    finally:
-        signal.signal(number, previous)
-    assert_same(*seen, expected)
-
-
 def test_a_steady_run_obeys_a_new_thread_count(monkeypatch):
     torch.set_num_threads(2)
     opt, counts, run = big_run(), [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *args: (run(*args), counts.append(args[-1])))
+    monkeypatch.setattr(threads, "run", lambda *args: counts.append(args[-1]) or run(*args))
     torch.set_num_threads(1)
     train(opt, 1)
     assert counts == [1, 1]
@@ -333,15 +307,21 @@ def test_every_way_of_converting_to_fp16_gives_the_same_bits(monkeypatch):
 
 
 def test_more_than_2_to_the_31_elements():
-    """The gradient is untouched zero pages but for its ends, so this takes 4 GB."""
-    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30:
-        pytest.skip("needs 12 GB of memory")
+    """The gradient is untouched zero pages but for its ends, so this takes 8 GB."""
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16 * 2**30:
+        pytest.skip("needs 16 GB of memory")
     size = 2**31 + 1003
     p = torch.zeros(size, dtype=torch.bfloat16, requires_grad=True)
     p.grad = torch.from_numpy(np.zeros(size, np.int16)).view(torch.bfloat16)
     p.grad[:2000] = p.grad[-2000:] = 1
-    lp.SGD([p], lr=0.5, backend="numba").step()
-    assert (p[:2000] == -0.5).all() and (p[-2000:] == -0.5).all() and not p[-9000:-2000].any()
+    opt = lp.SGD([p], lr=0.5, momentum=0.5, moment_dtype="fp16", backend="numba")
+    opt.step()
+    p.grad[:2000], p.grad[-2000:] = 63.5, -0.25  # The scale changes, so the last tiles move.
+    opt.step()
+    stored, scale = opt.state[p]["moment1"], opt.state[p]["moment1_scale"]
+    assert (stored[:2000] == 64 * scale).all() and (stored[-2000:] == 0.25 * scale).all()
+    assert (p[:2000] == -32.5).all() and (p[-2000:] == -0.625).all()
+    assert not p[-9000:-2000].any() and not stored[-9000:-2000].any()
 
 
 def transpose(tensor):
@@ -377,12 +357,14 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_in_a_steady_run_takes_effect(eager, change):
-    """Steady steps reuse their tables. A copy of the optimizer has none to reuse."""
+def test_a_change_in_a_steady_run_takes_effect(eager, change, monkeypatch):
+    """Steady steps reuse their plan. A copy of the optimizer has none to reuse."""
     a, b, c = eager.params(randn([(8, 8)] * 3))
     groups = [{"params": [a, b]}, {"params": [c], "lr": 0.1}]
     opt = train(lp.Adam(groups, moment_dtype="fp16", backend=eager.backend), 4)
-    assert (opt._replay is not None) == (eager.backend != "torch")
+    with monkeypatch.context() as patch:
+        patch.delattr(Plan, "__init__")
+        train(opt, 1)
     results = []
     for each in (copy.deepcopy(opt), opt):
         CHANGES[change](each, params_of(each)[0])

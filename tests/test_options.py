@@ -6,7 +6,7 @@ import torch
 import lowprec_optim as lp
 
 from .family import every_optimizer
-from .helpers import assert_same, params_of, run_python, snapshot, step, train
+from .helpers import Target, assert_same, params_of, run_python, snapshot, step, train
 
 
 def param(dtype=torch.float32):
@@ -193,9 +193,12 @@ def test_options_may_change_between_steps():
 @every_optimizer
 def test_foreach_and_fused_change_nothing(case):
     plain, flagged = (
-        case.cls([param()], **flags) for flags in ({}, {"foreach": True, "fused": True})
+        train(case.build(Target("auto", "cpu"), moment_dtype="fp16", **flags), 3)
+        for flags in ({}, {"foreach": True, "fused": True})
     )
-    assert_same(train(flagged, 2), train(plain, 2), ("weights", "state"))
+    assert_same(flagged, plain, ("weights", "state"))
+    assert flagged.state[params_of(flagged)[0]]["moment1"].dtype == torch.float16
+    assert flagged.active_backends == plain.active_backends == {torch.device("cpu"): "numba"}
 
 
 def test_groups_as_users_leave_them_can_be_saved(tmp_path):

@@ -12,6 +12,7 @@ import torch
 import lowprec_optim as lp
 from lowprec_optim.backends import runner
 from lowprec_optim.backends.gpu import kernel, launch
+from lowprec_optim.formats.base import Extent
 
 from .family import BY_NAME, CASES
 from .helpers import Target, assert_same, params_of, randn, step, train, weights
@@ -34,12 +35,8 @@ def compile_for(program, name, *gpu):
 
 
 def programs_of(case, dtype=None, **storage):
-    return [
-        program
-        for program, _ in train(
-            case.build(Target("torch", "cpu"), dtype, **storage), 1
-        )._runner._choices
-    ]
+    opt = train(case.build(Target("torch", "cpu"), dtype, **storage), 1)
+    return [program for program, _ in opt._stepper.runner._compiled]
 
 
 SAMPLES = [
@@ -64,19 +61,18 @@ def test_it_compiles_to_vector_loads_and_no_fp64(sample, architecture):
     case, dtype, storage = sample
     gpu = ("hip", architecture, 64) if architecture == "gfx942" else ("cuda", architecture, 32)
     for program in programs_of(case, dtype, **storage):
-        update, edges, settle = (compile_for(program, name, *gpu) for name in kernel.KERNELS)
+        update, edges, rescale = (compile_for(program, name, *gpu) for name in kernel.KERNELS)
         if architecture == "gfx942":
             assert re.search("(global|buffer)_load_dwordx4", update["amdgcn"])
-            assert "_f64" not in update["amdgcn"] + edges["amdgcn"] + settle["amdgcn"]
+            assert "_f64" not in update["amdgcn"] + edges["amdgcn"] + rescale["amdgcn"]
             continue
-        assert not re.search(r"\.f64|\.ftz|\.approx", update["ptx"] + edges["ptx"] + settle["ptx"])
+        assert not re.search(r"\.f64|\.ftz|\.approx", update["ptx"] + edges["ptx"] + rescale["ptx"])
         # A thread moves 8 elements of each tensor, in 16-byte vectors; int8 ones take 8 bytes.
-        dtypes = [program.weight_dtype, program.low_dtype, *(fmt.dtype for fmt in program.formats)]
-        stores = sum(each.itemsize // 2 for each in dtypes if each)
-        unread = 2 * (program.function.__name__ in ("normalize", "average", "accumulate"))
+        sizes = {k: program.tensors[k].dtype.itemsize // 2 for k in program.keys(Extent.ELEMENT)}
+        unread = {"weight"} if program.preview else {"grad"} if "normalized" in sizes else set()
         vectors = re.findall(r"(ld|st)\.global\.(?:v4\.b32|v2\.b64)", update["ptx"])
-        assert vectors.count("st") == stores
-        assert vectors.count("ld") == stores + program.grad_dtype.itemsize // 2 - unread
+        assert vectors.count("st") == sum(sizes.get(key, 0) for key in program.written)
+        assert vectors.count("ld") == sum(sizes[key] for key in sizes.keys() - unread)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")

@@ -1,6 +1,6 @@
 """A stand-in for tensors that turns element-wise torch code into a kernel's instructions.
 
-The rules and the codec are written once, for tensors. Called with `Symbol`s, each operation goes
+The rules and the formats are written once, for tensors. Called with `Symbol`s, each operation goes
 to an `Emitter` instead, reduced to the few primitives that it names.
 """
 
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..storage import bits
+from ..formats import bits
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 

@@ -14,9 +14,11 @@ from torch import Tensor
 from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op, mkop
 
-from ..storage import codec, dither, scales, weights, xla
-from ..storage.bits import from_bits, to_bits
-from .batch import Batch, Program
+from ..formats import dither
+from ..formats.bits import finite_size, from_bits, to_bits
+from ..tensors import xla
+from ..transaction import Work, Write
+from .program import WEIGHT, Batch, Program
 from .tracing import Symbol
 
 _OPS = {"shr": "ShifRight", "where": "Select"}  # torch_xla spells it so.
@@ -49,66 +51,58 @@ class _Emitter:
         return from_bits(self.symbol(op.reduce_all(self.constant(0, torch.int32), Op.max)))
 
 
-def _step(program: Program, coefficients: Any, offsets: Any, grad: Any, *written: Any) -> Any:
-    """The new values of `written`: the weight, the buffers, their scales, and any low bits."""
-    e, formats = _Emitter(grad.builder()), program.formats
-    weight, *rest = map(e.symbol, written)
-    low = rest.pop() if program.low_dtype else None
-    stored, old = rest[: len(formats)], rest[len(formats) :]
-    units = [scales.unit(*each) for each in zip(old, formats, strict=True)]
-    master, values = program.advance(
-        weight, e.symbol(grad), low, stored, units, e.unpack(coefficients)
-    )
-    walk = dither.walk(e.symbol(xla.build_indices(grad)))
-    phases = [walk + offset for offset in e.unpack(offsets)]
-    new = [e.symbol(e.constant(1.0, torch.float32)) for _ in formats]
-    for slot, fmt in enumerate(formats):
-        if fmt.scaled:
-            value = codec.bounded(values[slot], fmt)
-            shift = scales.settle(
-                e.largest(codec.finite_size(value)), scales.trial(old[slot], fmt), fmt
-            )
-            values[slot] = codec.encode(value, shift, phases[dither.MOMENT_STREAM], fmt)
-            new[slot] = scales.from_shift(shift, fmt)
-    weight, low = weights.narrow(
-        master, phases[dither.WEIGHT_STREAM], program.weight_dtype, program.low_dtype
-    )
-    results: list[Any] = [weight, *values, *new] + ([] if low is None else [low])
-    return Op.tuple([result.handle for result in results])
+class _Step:
+    """The `Ops` of one computation."""
+
+    def __init__(self, program: Program, offsets: Any, operands: Any) -> None:
+        self.e = _Emitter(offsets.builder())
+        self.tensors = dict(zip(program.tensors, map(self.e.symbol, operands), strict=True))
+        self._walk = dither.walk(self.e.symbol(xla.build_indices(self.tensors[WEIGHT].handle)))
+        self._offsets = self.e.unpack(offsets)
+
+    def phase(self, stream: int) -> Any:
+        return self._walk + self._offsets[stream]
+
+    def shift(self, fmt: Any, value: Tensor) -> Any:
+        peak = self.e.largest(finite_size(value))
+        return fmt.final_shift(peak, fmt.first_shift(self.tensors[fmt.scale_key]))
+
+
+def _build(program: Program, coefficients: Any, offsets: Any, *operands: Any) -> Any:
+    """The new contents of `program.written`."""
+    step = _Step(program, offsets, operands)
+    update = program.advance(step.tensors, step.e.unpack(coefficients))
+    results: dict[str, Any] = program.encode(update, step.tensors, step)
+    one = step.e.symbol(step.e.constant(1.0, torch.float32))
+    return Op.tuple([results.get(key, one).handle for key in program.written])
 
 
 @cache
 def _computation(program: Program) -> Callable[..., Any]:
-    name = f"lowprec_{program.function.__name__}"
-    computation: Callable[..., Any] = xla_op_registry.register(name, partial(_step, program))
+    name = f"lowprec_{program.form.function.__name__}"
+    computation: Callable[..., Any] = xla_op_registry.register(name, partial(_build, program))
     return computation
 
 
 class XlaLaunch:
-    """For batches that are neither sharded across processes nor fp64."""
+    """One job that is neither sharded across processes nor fp64."""
+
+    peaks: Tensor
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
-    def start(self) -> None:
-        @cache
-        def sent(numbers: tuple[float, ...], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(numbers, dtype=dtype, device="cpu").to(self._batch.device)
+    def start(self) -> Work:
+        program, device, (job,), _, send = self._batch
+        results = _computation(program)(
+            send(job.coefficients, torch.float32, device),
+            send(dither.offsets(job.step), torch.int32, device),
+            *(job.tensors[key] for key in program.tensors),
+        )
+        pairs = zip(
+            program.written, results if len(program.written) > 1 else [results], strict=True
+        )
+        return [Write(job.tensors[key].copy_, result) for key, result in pairs]
 
-        step = _computation(self._batch.program)
-        for job in self._batch.jobs:
-            written = [job.weight, *job.buffers, *job.scales] + (
-                [] if job.low is None else [job.low]
-            )
-            numbers = (
-                sent(job.coefficients, torch.float32),
-                sent(dither.offsets(job.step), torch.int32),
-            )
-            results = step(*numbers, job.grad, *written)
-            for tensor, result in zip(
-                written, results if len(written) > 1 else [results], strict=True
-            ):
-                tensor.copy_(result)
-
-    def finish(self) -> None:
-        """Nothing is left."""
+    def finish(self) -> Work:
+        return []

@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..state.entry import Source
 from .atomic import PathLike
-from .model import Source
 
 MAX_HEADER_BYTES = 64 * 2**20
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..errors import CheckpointError
 from ..rules.base import Group
-from . import names
+from ..state import names
 from .model import Checkpoint
 
 
@@ -40,18 +40,19 @@ def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
         )
     position_of = {name: position for position, name in enumerate(saved)}
     order = [position_of[name] for name in own]
-    unused, matched, first = list(checkpoint.groups), [], 0
+    unused = dict(enumerate(checkpoint.groups))
+    matched, algorithms, first = [], [], 0
     for index, group in enumerate(groups):
         positions = range(first, first + len(group["params"]))
         members = {order[position] for position in positions}
-        found = next((i for i, each in enumerate(unused) if set(each["params"]) == members), None)
+        found = next((i for i, each in unused.items() if set(each["params"]) == members), None)
         if found is None:
             raise CheckpointError(
                 f"'param_groups' has no group with the parameters of the optimizer's group {index}."
             )
         in_order = [checkpoint.names[order[position]] for position in positions]
         matched.append({**unused.pop(found), "params": list(positions), "param_names": in_order})
+        algorithms.append(checkpoint.algorithms[found])
         first = positions.stop
-    return Checkpoint(
-        matched, [checkpoint.names[i] for i in order], [checkpoint.entries[i] for i in order]
-    )
+    entries = [checkpoint.entries[i] for i in order]
+    return Checkpoint(matched, algorithms, [checkpoint.names[i] for i in order], entries)

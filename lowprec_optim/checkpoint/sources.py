@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import CheckpointError
-from . import distributed, files, state_dicts
+from . import file, folder
+from . import state_dict as state_dicts
 from .atomic import PathLike
 from .model import Checkpoint
 
@@ -37,10 +38,10 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
             f"Expected an optimizer's state dict or a path, not {type(source).__name__}."
         )
     path = Path(source)
-    if path.is_dir() and not distributed.is_folder(path):
+    if path.is_dir() and not folder.is_folder(path):
         path = _optimizer_in(path)
-    if distributed.is_folder(path):
-        return Opened(distributed.read(path), path)
+    if folder.is_folder(path):
+        return Opened(folder.read(path), path)
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{str(path)!r} {problem}.")
@@ -53,18 +54,18 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
     # The ninth byte of a safetensors file opens its header, whatever the eight before it are.
     if start.startswith((_ZIP, b"\x80")) and not start.endswith(b"{"):
         return _open_dict(_torch_load(path, zipped=start.startswith(_ZIP)), path)
-    return Opened(files.read(path), path)
+    return Opened(file.read(path), path)
 
 
-def _optimizer_in(folder: Path) -> Path:
-    found = [name for name in FOLDER_FILES if (folder / name).exists()]
+def _optimizer_in(parent: Path) -> Path:
+    found = [name for name in FOLDER_FILES if (parent / name).exists()]
     if len(found) > 1:
-        raise CheckpointError(f"{str(folder)!r} has both {found[0]} and {found[1]}. Name one.")
+        raise CheckpointError(f"{str(parent)!r} has both {found[0]} and {found[1]}. Name one.")
     if found:
-        return folder / found[0]
-    inside = sorted(folder.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
+        return parent / found[0]
+    inside = sorted(parent.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
     hint = f" Name one checkpoint, such as {str(inside[-1])!r}." if inside else ""
-    raise FileNotFoundError(f"{str(folder)!r} has none of {', '.join(FOLDER_FILES)}.{hint}")
+    raise FileNotFoundError(f"{str(parent)!r} has none of {', '.join(FOLDER_FILES)}.{hint}")
 
 
 def _torch_load(path: Path, zipped: bool) -> object:

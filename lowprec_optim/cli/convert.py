@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from ..checkpoint.converting import convert
+from ..checkpoint.convert import convert
 from ..report import words
 from .common import with_plain_errors
 

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..formats.options import parse_option
 from ..optimizers.adam import Adam, AdamW
 from ..optimizers.muon import Muon
 from ..optimizers.rmsprop import RMSprop
-from ..optimizers.settings import PADDLE_VARIABLE, VARIABLE
 from ..optimizers.sgd import SGD
-from ..storage.formats import parse_option
+from ..state.settings import PADDLE_VARIABLE, VARIABLE
 
 # torch.optim.Adafactor is another algorithm than ours, which follows transformers.
 _CLASSES = (AdamW, Adam, SGD, RMSprop, Muon)

@@ -3,9 +3,10 @@
 import argparse
 from typing import Any
 
-from ..checkpoint import checks, converting, names, sources, state_dicts
+from ..checkpoint import convert, sources, state_dict
 from ..checkpoint.model import Checkpoint
 from ..report import words
+from ..state import checks, names
 from .common import with_plain_errors
 
 # The power of a moment that the update is proportional to, where it has one.
@@ -27,13 +28,13 @@ def add_to(subparsers: Any) -> None:
 
 def _effect(checkpoint: Checkpoint, key: str, factor: float) -> str:
     """What multiplying a moment by a factor does to the next update."""
-    moment, others = next(
-        (moment, entry.moments)
-        for name, entry in checkpoint.items()
+    moment, others, algorithm = next(
+        (moment, entry.moments, algorithm)
+        for algorithm, _, name, entry in checkpoint.walk()
         for moment in entry.moments
-        if names.scale_key(name, moment) == key
+        if names.flat_scale_key(name, moment) == key
     )
-    if checkpoint.algorithm.name in ("Lion", "Muon"):
+    if algorithm.name in ("Lion", "Muon"):
         return "The next update keeps its size (a factor of 1), but its direction can change."
     if moment == "moment2_row":
         return "The next update changes by a factor of about 1: the rows count only as ratios."
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         )
     moments = checkpoint.moments_by_scale_key()
     if key not in moments and (key := key + names.SCALE_SUFFIX) not in moments:
-        raise state_dicts.unknown_scale(args.key, list(moments))
+        raise state_dict.unknown_scale(args.key, list(moments))
     moment = moments[key]
     old, moment.scale = moment.scale, checks.scale(key, args.value)
     checks.stays_finite(key, moment)
@@ -65,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
     effect = f"The moment changes by a factor of {words.factor(factor)}."
     if moment.scale <= 0 and not args.force:
         raise ValueError(f"A scale <= 0 means unscaled. {effect} If you mean it, use --force.")
-    converting.check_destination(args.destination, opened, args.force)
-    converting.write(checkpoint, args.destination)
+    convert.check_destination(args.destination, opened, args.force)
+    convert.write(checkpoint, args.destination)
     print(f"{words.plain(key)}: {old:.9g} -> {moment.scale:.9g}")
     print(effect)
     print(_effect(checkpoint, key, factor))

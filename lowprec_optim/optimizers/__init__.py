@@ -1,1 +1,1 @@
-"""The optimizer classes, and the functions that take one."""
+"""The public optimizer classes, and their base."""

@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import adam
 from ..rules.base import Group
+from ..state.settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, stock_defaults
 from .base import Optimizer
-from .settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, stock_defaults
 
 
 class Adam(Optimizer):
@@ -27,7 +27,6 @@ class Adam(Optimizer):
     """
 
     _algorithm = adam.ALGORITHM
-    _rule = adam.rule
     _variables = (VARIABLE, PADDLE_VARIABLE)
 
     def __init__(

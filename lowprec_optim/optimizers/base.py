@@ -1,8 +1,6 @@
-"""The base of every optimizer: its groups and its step."""
+"""The base of every optimizer: torch's interface, over the store and the engine."""
 
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, overload
 
 import torch
@@ -12,49 +10,83 @@ from torch.optim.optimizer import ParamsT
 
 from .. import rules
 from ..backends.runner import Runner
-from ..backends.signals import uninterrupted
-from ..checkpoint.model import Entry
-from ..rules.base import Group, Progress, Rule
-from ..storage.formats import Options
-from ..storage.layout import STAMP, STEP, Layout, State, layout_of
-from . import settings, work
-from .replay import Replay
-from .settings import Storage
-from .stateful import Stateful
-from .work import Batches, Item
-
-LIVE: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
+from ..checkpoint import live, matching
+from ..checkpoint import state_dict as state_dicts
+from ..checkpoint.model import Checkpoint
+from ..engine.stepper import Stepper
+from ..rules.base import Algorithm, Group
+from ..state import settings
+from ..state.settings import Storage
+from ..state.store import LEDGERS, Ledger, Store
+from ..state.template import Template
 
 
-class Optimizer(Stateful):
+class _BetweenSteps:
+    """An attribute that nobody, not even a signal handler, can read in the middle of a step."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, optimizer: Any, _: type | None = None) -> Any:
+        own = {} if optimizer is None else vars(optimizer)
+        if self._name not in own:
+            raise AttributeError(self._name)  # Lightning's wrapper then asks the real optimizer.
+        if ledger := own.get("_ledger"):
+            ledger.finish_step()
+        return own[self._name]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        vars(optimizer)[self._name] = value
+
+
+class Optimizer(torch.optim.Optimizer):
     """An optimizer whose moments are stored in a format of the user's choice."""
 
-    _rule: ClassVar[Callable[[Group, Progress], Rule]]
+    _algorithm: ClassVar[Algorithm]
+    _fixed: ClassVar[Group] = {}
+    """Settings that no checkpoint changes."""
     _variables: ClassVar[tuple[str, ...]] = (settings.VARIABLE,)
 
-    _replay: Replay | None = None
+    state: Any = _BetweenSteps()
+    param_groups: Any = _BetweenSteps()
 
     def __init__(
         self, params: ParamsT, defaults: Group, storage: Storage, backend: str | None
     ) -> None:
-        self._runner = Runner(backend)
-        self._adopted = {}
+        self._set_up(Runner(backend), {})
         super().__init__(
             params, {**defaults, **settings.storage_defaults(storage, self._variables)}
         )
-        LIVE.add(self)
+        LEDGERS[self] = self._ledger
+
+    def _set_up(self, runner: Runner, adopted: dict[int, Any]) -> None:
+        self._stepper = Stepper(runner)
+        self._ledger = Ledger(self._algorithm_of, self._fixed, type(self)._after_load, adopted)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_runner": self._runner, "_adopted": self._adopted}
+        own = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "_runner" in state:
+            self._set_up(state.pop("_runner"), state.pop("_adopted"))
         super().__setstate__(state)
-        LIVE.add(self)
+        LEDGERS[self] = self._ledger
+
+    @classmethod
+    def _algorithm_of(cls, group: Group) -> Algorithm:
+        """A class that mixes algorithms tells them apart here."""
+        return cls._algorithm
+
+    @property
+    def _store(self) -> Store:
+        return Store(self, self._ledger)
 
     @property
     def active_backends(self) -> dict[torch.device, str]:
         """The name of the backend of each device that has stepped."""
-        return dict(self._runner.active)
+        return dict(self._stepper.runner.active)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch checks the group on its own. Whether it must have names is decided here.
@@ -63,16 +95,16 @@ class Optimizer(Stateful):
             super().add_param_group(param_group)
         finally:
             self.param_groups[:] = others
-        settings.complete(param_group, self.defaults, type(self).__name__)
-        if rules.identify(param_group) is not self._algorithm:
+        algorithm = self._algorithm_of(param_group)
+        settings.complete(param_group, self.defaults, algorithm, type(self).__name__)
+        if rules.marked(param_group) is not algorithm:
             extra = sorted(param_group.keys() - {"params", "param_names", *self.defaults})
             raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
         if not {p for group in others for p in group["params"]}.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
-        settings.align_names(
-            others, param_group, borrowed="param_names" in self._adopted.get(0, {})
-        )
+        borrowed = "param_names" in self._ledger.adopted.get(0, {})
+        settings.align_names(others, param_group, borrowed)
         self.param_groups.append(param_group)
 
     def _check_group(self, group: Group) -> None:
@@ -94,66 +126,59 @@ class Optimizer(Stateful):
         return loss
 
     @_disable_dynamo
-    @torch.no_grad()
     def _step(self) -> None:
-        if self._replay and self._replay.step(self):
-            return
-        self._replay = None
-        for groups in self._rounds():
-            rebuilt: dict[Tensor, State] = {}
-            items = [
-                item for group, params in groups for item in self._items(group, params, rebuilt)
-            ]
-            run = self._prepare(items)
-            with uninterrupted():
-                self._install(rebuilt)
-                for item in items:
-                    item.state[STEP].fill_(item.step)
-                    if item.step == 2 and STAMP in item.state:
-                        item.state[STAMP].bitwise_and_(~1)  # No longer a template.
-                run()
+        store = self._store
+        self._stepper.step(store, [(group, group["params"]) for group in store.groups])
 
-    def _rounds(self) -> Iterator[list[tuple[Group, Sequence[Tensor]]]]:
-        """The groups' parameters. One that is listed twice steps twice, as in torch."""
-        yield [
-            (group, list({id(p): p for p in group["params"]}.values()))
-            for group in self.param_groups
-        ]
-        for group in self.param_groups:
-            if len(set(map(id, group["params"]))) < len(group["params"]):
-                for param in (Counter(group["params"]) - Counter(set(group["params"]))).elements():
-                    yield [(group, [param])]
+    def moments(self, param: Tensor) -> dict[str, Tensor]:
+        """Decoded fp32 copies of a parameter's moments, by name. Zeros before its first step."""
+        return self._store.moments(param)
 
-    def _layout(self, group: Group, dtype: torch.dtype, rank: int) -> Layout:
-        return layout_of(self._algorithm.moments(group, rank), Options.of(group), dtype)
+    def set_moments(self, param: Tensor, **moments: Tensor) -> None:
+        """Encode new values for some of a parameter's moments. The step count stays."""
+        self._store.set_moments(param, moments)
 
-    def _items(
-        self, group: Group, params: Sequence[Tensor], rebuilt: dict[Tensor, State]
-    ) -> Iterator[Item]:
-        layouts: dict[tuple[torch.dtype, int], Layout] = {}
-        for param in params:
-            if (grad := param.grad) is None:
-                continue
-            if (layout := layouts.get(kind := (param.dtype, param.ndim))) is None:
-                settings.check_dtype(param, type(self).__name__, RuntimeError)
-                layout = layouts[kind] = self._layout(group, *kind)
-            work.check_grad(param, grad)
-            state, fresh = self.state.get(param, {}), False
-            if not layout.describes(state, param):
-                work.check_param(param, layout)
-                entry = self._entry(param, group) or Entry(0, template=bool(group["lr"] == 0))
-                fresh = not entry.moments
-                state = rebuilt[param] = self._build(param, group, entry)
-            yield Item(param, grad, state, layout, group, int(state[STEP]) + 1, fresh)
+    def reset_state(self, param: Tensor) -> None:
+        """Forget a parameter's state, so that its next step is its first."""
+        self._store.group_of(param)
+        self.state.pop(param, None)
 
-    def _prepare(self, items: Sequence[Item]) -> Callable[[], None]:
-        """Do all that can fail, changing nothing. The function that it returns takes the step."""
-        batches, chosen = Batches(), dict[tuple[int, int, int, bool], Rule]()
-        for item in items:
-            key = (id(item.group), id(item.layout), item.step, item.fresh)
-            if (rule := chosen.get(key)) is None:
-                rule = chosen[key] = type(self)._rule(item.group, item.progress())
-            batches.add(rule, item, item.grad, item.layout.slots)
-        step = self._runner.prepare(batches.all())
-        self._replay = Replay.record(self, items, batches, step)
-        return step
+    @_disable_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        """torch's state dict, plus a `<param>_<moment>_0.SCALE_VALUE` per 16-bit moment."""
+        self._store.conform()
+
+        def complete(_: object, state_dict: dict[str, Any]) -> None:
+            state_dicts.complete(state_dict, list(map(self._algorithm_of, self.param_groups)))
+            self._ledger.template = Template(state_dict, self.defaults)
+
+        with self.register_state_dict_post_hook(complete, prepend=True):
+            return super().state_dict()
+
+    @_disable_dynamo
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state dict of ours, or of the class that this one replaces.
+
+        Raises `CheckpointError`, and changes nothing, if it does not fit. If parameters are
+        sharded, call it on every rank.
+        """
+        live.restore(self._store, lambda: self._read(state_dict), matching.by_position)
+
+    def _read(self, state_dict: dict[str, Any]) -> Checkpoint:
+        # torch's own method would cast the buffers and scales to the weights' dtype.
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = dict(state_dict)
+            if (result := hook(self, state_dict)) is not None:
+                state_dict = result
+        checkpoint = state_dicts.read(state_dict, self._algorithm_of(self.param_groups[0]))
+        if self._ledger.template:
+            self._ledger.template.check_filled(state_dict)
+        return checkpoint
+
+    def _after_load(self) -> None:
+        for hook in self._optimizer_load_state_dict_post_hooks.values():
+            hook(self)
+
+    def set_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Paddle's name for `load_state_dict`."""
+        self.load_state_dict(state_dict)

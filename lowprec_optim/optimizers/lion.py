@@ -4,15 +4,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..rules import lion
+from ..state.settings import MomentDtype, check_range
 from .base import Optimizer
-from .settings import MomentDtype, check_range
 
 
 class Lion(Optimizer):
     """`lion_pytorch.Lion`, with the storage options of `Adam`."""
 
     _algorithm = lion.ALGORITHM
-    _rule = lion.rule
 
     def __init__(
         self,

@@ -1,25 +1,16 @@
 """Muon."""
 
-import torch
 from torch import Tensor
 from torch.optim import Muon as TorchMuon
 from torch.optim.optimizer import ParamsT
 
 from ..rules import muon
-from ..rules.base import Group, Rule
-from ..rules.sgd import descend
-from ..storage.xla import on_xla
-from .settings import MomentDtype, stock_defaults
-from .staged import Staged
-from .work import Item
+from ..rules.base import Group
+from ..state.settings import MomentDtype, stock_defaults
+from .base import Optimizer
 
 
-def _xla_addmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
-    """torch_xla sends `addmm` to the host unless both factors are 1."""
-    return (beta * base.float() + alpha * (a @ b).float()).to(base.dtype)
-
-
-class Muon(Staged):
+class Muon(Optimizer):
     """`torch.optim.Muon`, with the storage options of `Adam`."""
 
     _algorithm = muon.ALGORITHM
@@ -59,7 +50,6 @@ class Muon(Staged):
         )
 
     def _check_group(self, group: Group) -> None:
-        super()._check_group(group)
         if group["ns_steps"] >= 100:
             raise ValueError("Number of steps must be less than 100 for computational efficiency")
         if len(group["ns_coefficients"]) != 3:
@@ -75,12 +65,3 @@ class Muon(Staged):
                     "Muon only supports 2D parameters whereas we found a parameter with size: "
                     f"{param.size()}"
                 )
-
-    def _update(self, item: Item, grad: Tensor) -> None:
-        group, change = item.group, self._scratch(item)
-        rule = Rule(muon.accumulate, (1 - float(group["momentum"]),), (bool(group["nesterov"]),))
-        self._apply(rule, item, grad, "moment1", out=change)
-        change = change.bfloat16()
-        change = muon.orthogonalize(change, group, _xla_addmm if on_xla(change) else torch.addmm)
-        decay = float(group["lr"]) * float(group["weight_decay"])
-        self._apply(Rule(descend, (muon.adjusted_lr(group, grad.shape), decay)), item, change)

@@ -5,15 +5,14 @@ from torch.optim import RMSprop as TorchRMSprop
 from torch.optim.optimizer import ParamsT
 
 from ..rules import rmsprop
+from ..state.settings import MomentDtype, stock_defaults
 from .base import Optimizer
-from .settings import MomentDtype, stock_defaults
 
 
 class RMSprop(Optimizer):
     """`torch.optim.RMSprop`, with the storage options of `Adam`."""
 
     _algorithm = rmsprop.ALGORITHM
-    _rule = rmsprop.rule
 
     def __init__(
         self,

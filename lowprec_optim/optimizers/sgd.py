@@ -5,15 +5,14 @@ from torch.optim import SGD as TorchSGD
 from torch.optim.optimizer import ParamsT
 
 from ..rules import sgd
+from ..state.settings import MomentDtype, stock_defaults
 from .base import Optimizer
-from .settings import MomentDtype, stock_defaults
 
 
 class SGD(Optimizer):
     """`torch.optim.SGD`, with the storage options of `Adam`."""
 
     _algorithm = sgd.ALGORITHM
-    _rule = sgd.rule
 
     def __init__(
         self,

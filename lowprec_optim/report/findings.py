@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from ..storage import codec
-from ..storage.formats import FACTORS, SECOND_MOMENTS
 from . import words
 from .rows import FP16, Row
 from .spread import Spread
@@ -122,18 +120,18 @@ def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
         return
     if spread.nonfinite:
         yield "nonfinite", f"inf or NaN in {spread.nonfinite:,} of {spread.total:,} elements"
-    if fmt.dtype != torch.float64 and row.absmax > torch.finfo(torch.float32).max:
+    if row.absmax > max(fmt.range.limit, torch.finfo(torch.float32).max):
         yield "bad_scale", f"its scale is {row.scale:.6g}"
     elif row.moment == "moment1" and (excess := _excess(row, siblings.get("moment2"))) > _SLACK:
         yield "mismatch", f"{words.factor(excess)} times the most that moment2 allows"
-    if fmt.dtype == torch.float16:
+    if fmt.range.short:
         if row.moment == "moment2" and (lost := _flushed(spread, siblings.get("moment1"))):
             yield "flushed", f"at least {words.count(lost, 'element')} rounded to zero"
-        if row.moment in SECOND_MOMENTS and (share := row.share(spread.floor)) >= NOTABLE:
+        if row.squared and (share := row.share(spread.floor)) >= NOTABLE:
             kind = "floor" if fmt.root else "linear_floor"
-            kind = "harmless" if _negligible(row, codec.smallest(fmt.dtype)) else kind
+            kind = "harmless" if _negligible(row, fmt.range.floor) else kind
             yield kind, f"{words.percent(share)} held at the smallest value"
-        alone = siblings.keys().isdisjoint(SECOND_MOMENTS + FACTORS)
+        alone = not any(sibling.squared for sibling in siblings.values())
         if alone and (share := row.share(spread.subnormal)) > 0.5:
             yield "coarse", f"{words.percent(share)} subnormal"
     elif row.fp16_floor and row.beyond_fp16 >= NOTABLE:
@@ -147,7 +145,7 @@ def fit_in_fp16(row: Row) -> str | None:
         return None
     if row.beyond_fp16 >= NOTABLE:
         return "no"
-    return "scaled" if row.beyond_plain_fp16 >= NOTABLE or row.absmax > FP16.max else "as is"
+    return "scaled" if row.beyond_plain_fp16 >= NOTABLE or row.absmax > FP16.limit else "as is"
 
 
 class Standing(NamedTuple):

@@ -9,11 +9,12 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
-from .. import rules
+from ..checkpoint import identify
 from ..checkpoint.atomic import PathLike
-from ..optimizers.wrappers import unwrap
-from ..storage import shards
-from ..storage.layout import STEP
+from ..errors import CheckpointError
+from ..state.entry import STEP
+from ..state.store import unwrap
+from ..tensors import shards
 from . import extras, journal, peaks, words
 from .timeline import SMALLEST_SPIKE, Timeline
 
@@ -41,11 +42,15 @@ class History:
         inner = unwrap(optimizer)
         if not isinstance(inner, torch.optim.Optimizer):
             raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-        if rules.identify(inner.param_groups[0]) is None:
+        try:
+            keys = {key for state in inner.state.values() for key in state}
+            algorithms = identify.algorithms(inner.param_groups, keys)
+        except CheckpointError:
             raise TypeError(
                 f"History follows lowprec_optim's optimizers and those that they replace, not "
                 f"{type(inner).__name__}."
-            )
+            ) from None
+        self._buffers = {buffer for algorithm in algorithms for buffer in algorithm.buffers}
         if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
             raise ValueError(f"every should be a positive number of steps, not {every!r}.")
         self._every: int = int(every)
@@ -95,7 +100,7 @@ class History:
         else:
             self._step += 1
         if self._step % self._every == 0:
-            sample = peaks.sample(optimizer)
+            sample = peaks.sample(optimizer, self._buffers)
             self._timeline.add(self._step, sample)
             if self._writer:
                 self._writer.append(self._step, sample)

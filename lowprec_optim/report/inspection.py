@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint import files, sources
+from ..checkpoint import file, sources
 from ..checkpoint.atomic import PathLike
 from ..checkpoint.model import Checkpoint
-from ..optimizers.wrappers import unwrap
-from ..storage.formats import Format
+from ..state.store import unwrap
 from . import extras, findings, spread, tables, words
 from .findings import Finding
 from .rows import COLUMNS, Row
@@ -108,19 +107,12 @@ def _checkpoint_of(source: Any) -> Checkpoint:
 
 
 def _rows(checkpoint: Checkpoint, match: str | None, scales_only: bool) -> Iterator[Row]:
-    for group in checkpoint.groups:
-        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        for position in group["params"]:
-            name, entry = checkpoint.names[position], checkpoint.entries[position]
-            if entry is None or not (match in (None, name) or fnmatchcase(name, str(match))):
-                continue
-            for key, moment in entry.moments.items():
-                source = moment.source
-                measured = None if scales_only else spread.measure(files.gather(source))
-                fmt = Format(source.dtype, moment.root)
-                yield Row(
-                    name, key, fmt, source.shape, moment.scale, entry.step, settings, measured
-                )
+    for _, group, name, entry in checkpoint.walk():
+        if match in (None, name) or fnmatchcase(name, str(match)):
+            for moment in entry.moments.values():
+                measured = None if scales_only else spread.measure(moment.read(file.gather))
+                own = moment.format, moment.source.shape, moment.scale
+                yield Row(name, *own, entry.step, group, measured)
 
 
 def inspect(

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..checkpoint import names
-from ..checkpoint.model import algorithm_of
-from ..storage import chunks, codec, layout, scales, shards
-from ..storage.formats import Format, compute_dtype
-from ..storage.xla import on_xla
+from ..formats.base import compute_dtype
+from ..formats.options import possible
+from ..formats.stored import Stored
+from ..rules.base import Buffer
+from ..state import names
+from ..tensors import pieces, shards
+from ..tensors.xla import on_xla
 from . import spread
 
 Key = tuple[str, str]
@@ -56,7 +58,7 @@ def _careful_top(buffer: Tensor) -> Tensor:
 
 
 def _ends(buffer: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.aminmax(chunks.in_memory_order([buffer])[0])
+    return torch.aminmax(pieces.in_memory_order([buffer])[0])
 
 
 def _stacked_tops(buffers: list[Tensor]) -> Tensor:
@@ -97,35 +99,30 @@ def _tops(buffers: Sequence[Tensor]) -> NDArray[np.float64]:
     return tops
 
 
-def sample(optimizer: torch.optim.Optimizer) -> Sample:
+def sample(optimizer: torch.optim.Optimizer, buffers: Iterable[Buffer]) -> Sample:
     """Reads the state as it is, and changes nothing. A collective, if the state is sharded."""
     groups = optimizer.param_groups
-    moments = {
-        key: (moment, layout.scale_key(moment), key == layout.buffer_key(moment, True))
-        for moment, stock in algorithm_of(groups[0]).stock_keys.items()
-        for key in (moment, layout.buffer_key(moment, True), stock)
-    }
+    formats = {(fmt.key, fmt.dtype): fmt for buffer in buffers for fmt in possible(buffer)}
+    formats |= {(f.buffer.stock_key, f.dtype): f for f in formats.values() if not f.root}
     params = [param for group in groups for param in group["params"]]
     outline = [{**group, "params": range(len(group["params"]))} for group in groups]
-    keys, buffers, roots = [], [], []
-    given, one = [], torch.ones((), dtype=torch.float32, device="cpu")
+    keys, found, given = [], [], []
+    one = torch.ones((), dtype=torch.float32, device="cpu")
     for name, param in zip(names.of_groups(outline), params, strict=True):
         state = optimizer.state.get(param, {})
         for key, buffer in state.items():
-            if key in moments and buffer is not None:
-                moment, scale_key, root = moments[key]
-                keys.append((name, moment))
-                buffers.append(buffer)
-                roots.append(root)
-                given.append(state.get(scale_key, one))
-    tops, nonfinite = _tops(buffers), np.zeros(len(keys), np.int64)
+            if fmt := formats.get((key, getattr(buffer, "dtype", torch.bool))):
+                keys.append((name, fmt.buffer.name))
+                found.append(Stored(fmt, {fmt.key: buffer}))
+                given.append(state.get(fmt.scale_key, one))
+    tops, nonfinite = _tops([stored.buffer for stored in found]), np.zeros(len(keys), np.int64)
     for index in np.flatnonzero(~np.isfinite(tops)):
-        measured = spread.measure(shards.whole(buffers[index]))
+        fmt, tensors, _ = found[index]
+        measured = spread.measure(Stored(fmt, {k: shards.whole(t) for k, t in tensors.items()}))
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
-    factors = _fetch(given, torch.stack)
-    stored, scale = torch.from_numpy(tops), torch.from_numpy(factors)
-    linear, squared = (
-        codec.decode(stored, scales.unit(scale, fmt), fmt).numpy()
-        for fmt in (Format(torch.float64), Format(torch.float64, root=True))
-    )
-    return Sample(keys, factors, np.abs(np.where(roots, squared, linear)), nonfinite)
+    scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
+    for fmt in {stored.format for stored in found}:
+        own = np.array([stored.format is fmt for stored in found])
+        unit = fmt.unit(torch.from_numpy(scales[own]))
+        absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
+    return Sample(keys, scales, absmax, nonfinite)

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from ..storage import codec
 from . import figures
 from .figures import ALARM, INK, MUTED, Plot
 from .findings import Finding
@@ -30,8 +28,7 @@ def _decades(row: Row, exponents: Any) -> Any:
 
 def _range(row: Row) -> Any:
     """Where the format's smallest, smallest normal and largest values lie."""
-    info = torch.finfo(row.format.dtype)
-    return _decades(row, np.log2([codec.smallest(row.format.dtype), info.tiny, info.max]))
+    return _decades(row, np.log2(row.format.range))
 
 
 def _extent(row: Row) -> list[float]:
@@ -39,7 +36,7 @@ def _extent(row: Row) -> list[float]:
     if row.spread is None or not row.spread.peak:
         return []
     points = list(_decades(row, [row.spread.exponents[0], row.spread.exponents[-1] + 1]))
-    if row.format.dtype == torch.float16:
+    if row.format.range.short:
         points += list(_range(row))
     elif row.fp16_floor:
         points.append(_decades(row, math.log2(row.fp16_floor)))
@@ -109,7 +106,7 @@ def draw(rows: Sequence[Row], findings: Sequence[Finding], title: str, top: int)
     keys: list[Artist] = [Patch(color=_SPREAD, label="elements")]
     keys += [Patch(color=ALARM, label="in trouble")] * bool(troubled)
     keys += [Patch(color=_NORMAL, label="the format's range at this scale")]
-    if any(row.format.dtype == torch.float16 for row in rows):
+    if any(row.format.range.short for row in rows):
         keys += [Patch(color=_SUBNORMAL, label="subnormal: fewer bits")]
     if any(row.fp16_floor for row in rows):
         keys += [Line2D([], [], color=INK, ls="", marker="|", label="where scaled fp16 would end")]

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from ..formats.base import Format, Range
+from ..formats.options import Options
+from ..formats.stored import Stored
 from ..rules.base import Group
-from ..storage import codec, scales
-from ..storage.formats import DTYPE_NAMES, FACTORS, SECOND_MOMENTS, Format, Options
 from .spread import Spread
 
 COLUMNS = (
@@ -27,14 +28,12 @@ COLUMNS = (
     "floor_fraction",
     "nonfinite",
 )
-FP16 = torch.finfo(torch.float16)
-FP16_FLOOR = codec.smallest(torch.float16)
+FP16 = Range.of(torch.float16)
 
 
 @dataclass(frozen=True)
 class Row:
     param: str
-    moment: str
     format: Format
     shape: tuple[int, ...]
     scale: float
@@ -42,6 +41,10 @@ class Row:
     group: Group
     spread: Spread | None
     """None if the buffer was not read."""
+
+    @property
+    def moment(self) -> str:
+        return self.format.buffer.name
 
     @property
     def numel(self) -> int:
@@ -53,22 +56,22 @@ class Row:
 
     @property
     def dtype(self) -> str:
-        return DTYPE_NAMES[self.format.dtype]
+        return self.format.name
 
     @property
     def squared(self) -> bool:
         """Whether the moment is in units of the gradient's square."""
-        return self.moment in SECOND_MOMENTS + FACTORS
+        return self.format.buffer.squared
 
     @cached_property
     def unit(self) -> float:
         scale = torch.tensor(self.scale, dtype=torch.float64, device="cpu")
-        return float(scales.unit(scale, self.format))
+        return float(self.format.unit(scale))
 
     def decode(self, stored: float) -> float:
         """The moment that a stored value stands for."""
         value, unit = torch.tensor([stored, self.unit], dtype=torch.float64, device="cpu")
-        return min(float(codec.decode(value, unit, self.format)), sys.float_info.max)
+        return min(float(self.format.to_moment(value * unit)), sys.float_info.max)
 
     @cached_property
     def absmax(self) -> float:
@@ -82,14 +85,13 @@ class Row:
         """For a moment that is not in fp16: the smallest size that `moment_dtype="fp16"` would
         hold, in the present stored units.
         """
-        if self.format.dtype == torch.float16 or self.moment in FACTORS or not self.absmax:
+        options = Options.of(self.group)._replace(moment_dtype="fp16")
+        fmt = options.format(self.format.buffer, torch.float16)
+        if self.format.range.short or not fmt.range.short or not self.absmax:
             return None
-        fmt = (
-            Options.of(self.group)._replace(moment_dtype="fp16").format(self.moment, torch.float16)
-        )
-        peak = torch.tensor(self.absmax, dtype=torch.float64, device="cpu")
-        shift = int(scales.fit(codec.bounded(codec.to_value(peak, fmt), fmt), fmt))
-        floor = (FP16_FLOOR * 2.0**-shift) ** (2 if fmt.root else 1)
+        peak = torch.tensor([self.absmax], dtype=torch.float64, device="cpu")
+        scale = Stored.of_floats(fmt.buffer, peak).scale_in(fmt)
+        floor = FP16.floor ** (2 if fmt.root else 1) / scale
         return (math.sqrt(floor) if self.format.root else floor) / self.unit
 
     @property
@@ -102,14 +104,14 @@ class Row:
     @property
     def beyond_plain_fp16(self) -> float:
         """The share of elements that are too small for fp16 with no scale and no root."""
-        floor = (math.sqrt(FP16_FLOOR) if self.format.root else FP16_FLOOR) / self.unit
+        floor = (math.sqrt(FP16.floor) if self.format.root else FP16.floor) / self.unit
         return self.share(self.spread.below(floor)) if self.spread else 0.0
 
     def record(self) -> dict[str, Any]:
         values: list[Any] = [self.param, self.moment, self.dtype, list(self.shape)]
         values += [self.bytes, self.scale]
         if spread := self.spread:
-            limit = torch.finfo(self.format.dtype).max
+            limit = self.format.range.limit
             headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
             shares = map(self.share, (spread.zeros, spread.subnormal, spread.floor))
             values += [self.absmax, headroom, *shares, spread.nonfinite]

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..storage import chunks
-from ..storage.buffers import Stored
-from ..storage.xla import on_xla
+from ..formats.stored import Stored
+from ..tensors.xla import on_xla
 
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _KEYS = 2**15
@@ -59,18 +57,20 @@ def _keys(dtype: torch.dtype) -> _Keys:
     )
 
 
-def measure(buffer: Tensor) -> Spread:
-    """The spread of a plain tensor, on any device.
+def measure(stored: Stored) -> Spread:
+    """The spread of a moment that is not sharded, on any device.
 
     It is counted by numpy, on one thread: on a machine that is busy training, torch's threads
     spend many times longer waiting for each other.
     """
-    buffer = buffer.cpu() if on_xla(buffer) else buffer
-    keys, integer = _keys(buffer.dtype), INTEGERS[buffer.dtype.itemsize]
-    dropped = 8 * buffer.dtype.itemsize - 16
+    if on_xla(stored.buffer):
+        stored = stored._replace(tensors={key: t.cpu() for key, t in stored.tensors.items()})
+    dtype = stored.format.dtype
+    keys, integer = _keys(dtype), INTEGERS[dtype.itemsize]
+    dropped = 8 * dtype.itemsize - 16
     counts = np.zeros(_KEYS, np.int64)
     zeros, floor, top = 0, 0, 0
-    for _, (piece,) in chunks.pieces(buffer.detach()):
+    for piece in stored.pieces():
         bits = piece.cpu().view(integer).numpy().ravel() & torch.iinfo(integer).max
         found = np.bincount(bits >> dropped if dropped else bits)
         counts[: len(found)] += found
@@ -87,13 +87,13 @@ def measure(buffer: Tensor) -> Spread:
         used = np.flatnonzero(counts)
         peak = float(keys.sizes[used[-1]]) if len(used) else 0.0
     elif nonfinite:
-        peak = Stored(buffer).peak()
+        peak = stored.peak()
     else:
-        peak = float(torch.tensor(top, dtype=integer, device="cpu").view(buffer.dtype))
+        peak = float(torch.tensor(top, dtype=integer, device="cpu").view(dtype))
     by_exponent = np.add.reduceat(counts, keys.starts)
     present = by_exponent > 0
     return Spread(
-        total=buffer.numel(),
+        total=stored.buffer.numel(),
         zeros=zeros,
         floor=floor,
         subnormal=int(counts[: keys.normal].sum()),

@@ -5,68 +5,97 @@
     m = beta1 m + (1 - beta1) u
     w = w - m - weight_decay * step size * w
 
-From rank 2 up, v is kept as its means along the last two dimensions. The element-wise parts
-are rules that write their result in the place of the weight.
+From rank 2 up, v is kept as its means along the last two dimensions.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Group, Tensors, Update
+from .base import Algorithm, Buffer, Group, Moments, Progress, Role, Rule, Update, Whole, descended
 
 
-def normalize(_: Tensor, g: Tensor, moments: Tensors, k: Tensors) -> Update:
-    beta2, rest2, eps = k
-    v = beta2 * moments[0] + rest2 * (g * g + eps)
-    return g / v.sqrt(), (v,)
+def normalize(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
+    """g / sqrt(v), in the place of the weight, and the new v."""
+    v = k.beta2 * moments["moment2"] + k.rest2 * (g * g + k.eps)
+    return g / v.sqrt(), {"moment2": v}
 
 
-def normalize_factored(out: Tensor, g: Tensor, factors: Tensors, k: Tensors) -> None:
-    """`normalize` for a factored second moment. Writes `out` and the factors in place."""
-    beta2, rest2, eps = k
-    row, col = factors
-    out.copy_(g).square_()
-    row.copy_(beta2 * row + rest2 * (out.mean(dim=-1) + eps))
-    col.copy_(beta2 * col + rest2 * (out.mean(dim=-2) + eps))
-    out.copy_(g).mul_((row / row.mean(dim=-1, keepdim=True)).rsqrt().unsqueeze(-1))
-    out.mul_(col.rsqrt().unsqueeze(-2))
+def adafactor(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
+    u, new = normalize(w, g, moments, k) if "moment2" in moments else (k.normalized, {})
+    change = k.gain * u
+    if "moment1" in moments:
+        change = k.beta1 * moments["moment1"] + k.rest1 * change
+        new = {**new, "moment1": change}
+    return descended(w, change, k.size * k.weight_decay), new
 
 
-def average(_: Tensor, change: Tensor, moments: Tensors, k: Tensors) -> Update:
-    beta1, rest1 = k
-    m = beta1 * moments[0] + rest1 * change
-    return m, (m,)
+def _averaging(group: Group, step: int) -> dict[str, float]:
+    rest2 = step ** group["decay_rate"]
+    return {"beta2": 1 - rest2, "rest2": rest2, "eps": group["eps"][0]}
 
 
-def rms(tensor: Tensor) -> Tensor:
+def rule(group: Group, progress: Progress) -> Rule:
+    beta1 = group["beta1"] or 0.0
+    k = {"beta1": beta1, "rest1": 1 - beta1, "weight_decay": group["weight_decay"]}
+    return Rule(adafactor, k | _averaging(group, progress.step))
+
+
+def _rms(tensor: Tensor) -> Tensor:
     norm: Tensor = torch.linalg.vector_norm(tensor)
     return norm / math.sqrt(max(1, tensor.numel()))
 
 
-def relative_step(group: Group, step: int) -> float:
-    """The step size, before parameter scaling, when none is given."""
+def base_step_size(group: Group, step: int) -> Any:
+    """The step size before parameter scaling."""
+    if not group["relative_step"]:
+        return group["lr"]
     return min(1e-6 * step if group["warmup_init"] else 1e-2, 1 / math.sqrt(max(1, step)))
 
 
-def step_size(group: Group, base: Tensor | float, weight_rms: Tensor) -> Tensor | float:
+def step_size(group: Group, base: Any, weight_rms: Tensor) -> Any:
     return weight_rms.clamp(min=group["eps"][1]) * base if group["scale_parameter"] else base
+
+
+def whole(p: Whole) -> dict[str, Tensor]:
+    group, g, averaging = p.group, p.grad(), _averaging(p.group, p.step)
+    base, results = base_step_size(group, p.step), {"_rms": _rms(p.weight())}
+    beta2, rest2, eps, sent = p.numbers(*averaging.values(), 0 if torch.is_tensor(base) else base)
+    base = base.reshape(()).to(sent) if torch.is_tensor(base) else sent
+    if g.ndim < 2:
+        u = p.preview(Rule(normalize, averaging))
+    else:
+        u = results["normalized"] = p.scratch().copy_(g).square_()
+        if g.numel():
+            row = beta2 * p.factor("moment2_row") + rest2 * (u.mean(dim=-1) + eps)
+            col = beta2 * p.factor("moment2_col") + rest2 * (u.mean(dim=-2) + eps)
+            torch.mul(g, (row / row.mean(dim=-1, keepdim=True)).rsqrt().unsqueeze(-1), out=u)
+            u.mul_(col.rsqrt().unsqueeze(-2))
+            results |= {"moment2_row": row, "moment2_col": col}
+    size = step_size(group, base, results["_rms"])
+    gain = size / (_rms(u) / group["clip_threshold"]).clamp(min=1.0)
+    return results | {"size": size, "gain": gain}
+
+
+def _factored(_: Group, rank: int) -> bool:
+    return rank >= 2
 
 
 ALGORITHM = Algorithm(
     name="Adafactor",
-    markers=frozenset({"clip_threshold", "decay_rate"}),
-    moments=lambda group, rank: (
-        ("moment1",) * (group["beta1"] is not None)
-        + (("moment2_row", "moment2_col") if rank >= 2 else ("moment2",))
+    buffers=(
+        Buffer("moment1", "exp_avg", used=lambda group, _: group["beta1"] is not None),
+        Buffer("moment2", "exp_avg_sq", Role.DIVISOR, lambda _, rank: rank < 2),
+        Buffer("moment2_row", "exp_avg_sq_row", Role.FACTOR, _factored, lambda s: (*s[:-1],)),
+        Buffer(
+            "moment2_col", "exp_avg_sq_col", Role.FACTOR, _factored, lambda s: (*s[:-2], *s[-1:])
+        ),
     ),
-    stock_keys={
-        "moment1": "exp_avg",
-        "moment2": "exp_avg_sq",
-        "moment2_row": "exp_avg_sq_row",
-        "moment2_col": "exp_avg_sq_col",
-    },
+    rule=rule,
+    markers=frozenset({"clip_threshold", "decay_rate"}),
+    whole=whole,
     stock_step=int,
     scalars={"_rms": "RMS"},
 )

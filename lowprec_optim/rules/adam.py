@@ -9,46 +9,67 @@ the gradient. amsgrad divides by the largest v so far.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update, descended, direction
+from .base import (
+    Algorithm,
+    Buffer,
+    Group,
+    Moments,
+    Progress,
+    Role,
+    Rule,
+    Update,
+    descended,
+    direction,
+)
 
 
-def adam(w: Tensor, g: Tensor, moments: Tensors, k: Tensors, coupled: bool) -> Update:
-    beta1, rest1, beta2, rest2, rate, eps, decay = k
-    m, v, *largest = moments
-    g = g + decay * w if coupled else g
-    m = beta1 * m + rest1 * g
-    v = beta2 * v + rest2 * g * g
-    largest = [old.maximum(v) for old in largest]
-    divisor = (largest[0] if largest else v).sqrt() + eps
+def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
+    g = k.decay * w + g if k.coupled else g
+    m = k.beta1 * moments["moment1"] + k.rest1 * g
+    v = k.beta2 * moments["moment2"] + k.rest2 * g * g
+    new = {"moment2": v}
+    if "moment2_max" in moments:
+        v = new["moment2_max"] = moments["moment2_max"].maximum(v)
+    divisor = v.sqrt() + k.eps
     ratio = m / divisor
-    # Where v has overflowed, m never moves the weight again. Left as it is, it would set a scale
-    # under which its neighbours are rounding noise, with nothing in their divisors to match.
-    m = torch.where(divisor == math.inf, ratio, m)
-    change = rate * ratio
-    return w - change if coupled else descended(w, change, decay), (m, v, *largest)
+    # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
+    # would set a scale under which all the other elements are rounding noise.
+    new["moment1"] = torch.where(divisor == math.inf, ratio, m)
+    change = k.rate * ratio
+    return w - change if k.coupled else descended(w, change, k.decay), new
 
 
 def rule(group: Group, progress: Progress) -> Rule:
     lr, eps, decay = (float(group[key]) for key in ("lr", "eps", "weight_decay"))
     beta1, beta2 = map(float, group["betas"])
     coupled = decay != 0 and not group["decoupled_weight_decay"]
-    # The second bias correction is folded into the rate and eps.
-    correction = math.sqrt(1 - beta2**progress.step)
-    rate = lr * correction / (1 - beta1**progress.step)
-    # The direction is folded into what multiplies g, since g^2 does not need it.
-    averages = (beta1, (1 - beta1) * direction(group), beta2, 1 - beta2)
-    decay *= direction(group) if coupled else lr
-    return Rule(adam, (*averages, rate, eps * correction, decay), (coupled,))
+    correction = math.sqrt(1 - beta2**progress.step)  # Folded into the rate and eps.
+    coefficients = {
+        "beta1": beta1,
+        "rest1": (1 - beta1) * direction(group),  # g^2 does not need the direction.
+        "beta2": beta2,
+        "rest2": 1 - beta2,
+        "rate": lr * correction / (1 - beta1**progress.step),
+        "eps": eps * correction,
+        "decay": decay * (direction(group) if coupled else lr),
+    }
+    return Rule(adam, coefficients, {"coupled": coupled})
 
 
 ALGORITHM = Algorithm(
     name="Adam",
+    buffers=(
+        Buffer("moment1", "exp_avg"),
+        Buffer("moment2", "exp_avg_sq", Role.DIVISOR),
+        Buffer("moment2_max", "max_exp_avg_sq", Role.DIVISOR, lambda group, _: group["amsgrad"]),
+    ),
+    rule=rule,
     markers=frozenset({"betas", "amsgrad"}),
-    moments=lambda group, _: ("moment1", "moment2") + ("moment2_max",) * bool(group["amsgrad"]),
-    stock_keys={"moment1": "exp_avg", "moment2": "exp_avg_sq", "moment2_max": "max_exp_avg_sq"},
     stock_step=Tensor,
+    implied={"amsgrad": False, "maximize": False},
 )

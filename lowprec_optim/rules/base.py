@@ -2,29 +2,59 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 _LARGEST = 3e38
 
 Group = Mapping[str, Any]
-Tensors = Sequence[Tensor]
-Update = tuple[Tensor, Tensors]
+Moments = Mapping[str, Tensor]
+Update = tuple[Tensor, Moments]
+
+
+class Role(Enum):
+    """What a buffer holds, as far as that decides how it may be stored."""
+
+    MEAN = auto()
+    """An average with a sign."""
+    DIVISOR = auto()
+    """A mean of squares. The update divides by its root, so it must never round to zero."""
+    FACTOR = auto()
+    """A mean of squares over rows or columns. It is small, and is kept as it was computed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A moment that an algorithm keeps. It starts at zero."""
+
+    name: str
+    stock_key: str
+    """Its key in the state of the stock class."""
+    role: Role = Role.MEAN
+    used: Callable[[Group, int], object] = lambda group, rank: True
+    """Whether a parameter of this group and number of dimensions has it."""
+    shape: Callable[[Sequence[int]], tuple[int, ...]] = tuple
+    """Its shape, given the parameter's."""
+
+    @property
+    def squared(self) -> bool:
+        return self.role is not Role.MEAN
 
 
 class Rule(NamedTuple):
-    """An element-wise update: `function(weight, grad, moments, coefficients, *flags)`.
+    """An element-wise stage: `function(weight, grad, moments, k)` gives the new weight and moments.
 
-    The function returns the new weight and the new moments. It runs on torch tensors and is
+    `k` has the coefficients and flags as attributes. The function runs on torch tensors and is
     traced into the fused kernels, so it may use only arithmetic, comparisons, `abs`, `clamp`,
-    `sqrt`, `maximum` and `torch.where`, and may branch only on its flags. Each combination of
-    flags is one compiled kernel. Coefficients are worked out in fp64 and may change every step.
+    `sqrt`, `maximum` and `torch.where`, and may branch only on its flags and on which moments it
+    has. Each combination of these is one kernel. Coefficients may change at every step.
     """
 
-    function: Callable[..., Update]
-    coefficients: tuple[float, ...]
-    flags: tuple[bool, ...] = ()
+    function: Callable[[Tensor, Tensor, Moments, Any], Update]
+    coefficients: Mapping[str, float]
+    flags: Mapping[str, bool] = {}
 
 
 class Progress(NamedTuple):
@@ -38,23 +68,53 @@ class Progress(NamedTuple):
     """The relative spacing of stored moments; 0 where they are kept as computed."""
 
 
-@dataclass(frozen=True)
+class Whole(Protocol):
+    """A parameter, as a whole-tensor stage sees it. Nothing here changes it."""
+
+    group: Group
+    step: int
+
+    def grad(self) -> Tensor:
+        """The gradient, times any factor."""
+
+    def weight(self) -> Tensor:
+        """The master weight."""
+
+    def factor(self, name: str) -> Tensor:
+        """The moment in a `FACTOR` buffer."""
+
+    def scratch(self) -> Tensor:
+        """An empty tensor like the master weight."""
+
+    def numbers(self, *numbers: float) -> list[Tensor]:
+        """0-dim tensors on the parameter's device."""
+
+    def preview(self, rule: Rule) -> Tensor:
+        """What a rule returns in the place of the weight. The new moments are dropped."""
+
+
+@dataclass(frozen=True, eq=False)
 class Algorithm:
-    """The state of an algorithm, known without an optimizer or a model at hand."""
+    """An algorithm's state and step, known without an optimizer or a model at hand."""
 
     name: str
+    buffers: tuple[Buffer, ...]
+    rule: Callable[[Group, Progress], Rule]
+    """The last stage of a step, and the only one that changes the weight."""
     markers: frozenset[str]
-    """Param group keys that together tell this algorithm from every other."""
-    moments: Callable[[Group, int], tuple[str, ...]]
-    """The moments of a parameter of some rank, in the order that the rule takes them."""
-    stock_keys: Mapping[str, str]
-    """The state key of each moment in the class that ours replaces."""
-    stock_step: type | None
-    """How that class keeps its step count, if it does: `Tensor` or `int`."""
+    """Param group keys that together tell this algorithm from our others."""
+    whole: Callable[[Whole], Mapping[str, Tensor]] | None = None
+    """A stage before it that needs the whole tensor. Results named after a `FACTOR` buffer or one
+    of `scalars` become state. The others, 0-dim or of the weight's shape, join the rule's `k`."""
+    stock_step: type | None = None
+    """How the stock class keeps its step count, if it does: `Tensor` or `int`."""
     scalars: Mapping[str, str] = field(default_factory=dict)
-    """Further 0-dim fp32 state: our private key, and the key in that class."""
-    foreign_markers: frozenset[str] = frozenset()
-    """Param group keys that rule this algorithm out."""
+    """Further 0-dim state: our private key, and the key in the stock class."""
+    implied: Group = field(default_factory=dict)
+    """Settings that the checkpoints of other libraries and older versions may lack."""
+
+    def buffers_of(self, group: Group, rank: int) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if buffer.used(group, rank))
 
 
 def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:

@@ -6,47 +6,45 @@ m = momentum m + u
 w = w - lr m
 """
 
+from typing import Any
+
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update, direction
+from .base import Algorithm, Buffer, Group, Moments, Progress, Role, Rule, Update, direction
 
 
-def rmsprop(
-    w: Tensor, g: Tensor, moments: Tensors, k: Tensors, decayed: bool, centered: bool
-) -> Update:
-    sign, alpha, rest, momentum, lr, eps, decay, resolution = k
-    old, *others = moments
-    g = sign * g + decay * w if decayed else sign * g
-    spread = v = alpha * old + rest * g * g
-    means = []
-    if centered:
+def rmsprop(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
+    old = moments["moment2"]
+    g = k.sign * g + k.weight_decay * w if k.decayed else k.sign * g
+    spread = k.alpha * old + k.rest * g * g
+    new = {"moment2": spread}
+    if "grad_mean" in moments:
         # v - mean^2, expanded so that rounded moments meet only in the old variance. That is
         # held above what they can resolve: at zero the update would be g / eps.
-        mean = others.pop()
+        mean = moments["grad_mean"]
         gap = g - mean
-        spread = alpha * ((old - mean * mean).maximum(resolution * old) + rest * gap * gap)
-        means = [mean + rest * gap]
-    change = g / (spread.sqrt() + eps)
-    velocity = [momentum * m + change for m in others]
-    return w - lr * (velocity[0] if velocity else change), (v, *velocity, *means)
+        spread = k.alpha * ((old - mean * mean).maximum(k.resolution * old) + k.rest * gap * gap)
+        new["grad_mean"] = mean + k.rest * gap
+    change = g / (spread.sqrt() + k.eps)
+    if "moment1" in moments:
+        change = new["moment1"] = k.momentum * moments["moment1"] + change
+    return w - k.lr * change, new
 
 
 def rule(group: Group, progress: Progress) -> Rule:
-    alpha, momentum, lr, eps, decay = (
-        float(group[key]) for key in ("alpha", "momentum", "lr", "eps", "weight_decay")
-    )
-    k = (direction(group), alpha, 1 - alpha, momentum, lr, eps, decay, progress.resolution)
-    return Rule(rmsprop, k, (decay != 0, bool(group["centered"])))
+    k = {key: float(group[key]) for key in ("alpha", "momentum", "lr", "eps", "weight_decay")}
+    k |= {"sign": direction(group), "rest": 1 - k["alpha"], "resolution": progress.resolution}
+    return Rule(rmsprop, k, {"decayed": k["weight_decay"] != 0})
 
 
 ALGORITHM = Algorithm(
     name="RMSprop",
-    markers=frozenset({"alpha", "centered"}),
-    moments=lambda group, _: (
-        ("moment2",)
-        + ("moment1",) * bool(group["momentum"] > 0)
-        + ("grad_mean",) * bool(group["centered"])
+    buffers=(
+        Buffer("moment2", "square_avg", Role.DIVISOR),
+        Buffer("moment1", "momentum_buffer", used=lambda group, _: group["momentum"] > 0),
+        Buffer("grad_mean", "grad_avg", used=lambda group, _: group["centered"]),
     ),
-    stock_keys={"moment2": "square_avg", "moment1": "momentum_buffer", "grad_mean": "grad_avg"},
+    rule=rule,
+    markers=frozenset({"alpha", "centered"}),
     stock_step=Tensor,
 )

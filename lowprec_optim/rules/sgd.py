@@ -5,39 +5,26 @@ m = momentum m + (1 - dampening) g        (m = g at first)
 w = w - lr m                              (Nesterov: w - lr (g + momentum m))
 """
 
+from typing import Any
+
 from torch import Tensor
 
-from .base import Algorithm, Group, Progress, Rule, Tensors, Update, descended, direction
+from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, direction
 
 
-def sgd(
-    w: Tensor, g: Tensor, moments: Tensors, k: Tensors, decayed: bool, nesterov: bool
-) -> Update:
-    sign, momentum, share, lr, decay = k
-    g = sign * g + decay * w if decayed else sign * g
+def sgd(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
+    g = k.sign * g + k.weight_decay * w if k.decayed else k.sign * g
     if not moments:
-        return w - lr * g, ()
-    m = momentum * moments[0] + share * g
-    return w - lr * (g + momentum * m if nesterov else m), (m,)
+        return w - k.lr * g, {}
+    m = k.momentum * moments["moment1"] + k.share * g
+    return w - k.lr * (g + k.momentum * m if k.nesterov else m), {"moment1": m}
 
 
 def rule(group: Group, progress: Progress) -> Rule:
-    lr, momentum, decay = (float(group[key]) for key in ("lr", "momentum", "weight_decay"))
-    share = 1.0 if progress.fresh else 1 - float(group["dampening"])
-    flags = (decay != 0, bool(group["nesterov"]))
-    return Rule(sgd, (direction(group), momentum, share, lr, decay), flags)
+    k = {key: float(group[key]) for key in ("lr", "momentum", "weight_decay")}
+    k |= {"sign": direction(group), "share": 1 if progress.fresh else 1 - float(group["dampening"])}
+    return Rule(sgd, k, {"decayed": k["weight_decay"] != 0, "nesterov": bool(group["nesterov"])})
 
 
-def descend(w: Tensor, change: Tensor, moments: Tensors, k: Tensors) -> Update:
-    """Apply a change that was worked out elsewhere, with decoupled weight decay."""
-    rate, decay = k
-    return descended(w, rate * change, decay), ()
-
-
-ALGORITHM = Algorithm(
-    name="SGD",
-    markers=frozenset({"momentum", "dampening"}),
-    moments=lambda group, _: ("moment1",) if group["momentum"] != 0 else (),
-    stock_keys={"moment1": "momentum_buffer"},
-    stock_step=None,
-)
+_MOMENTUM = Buffer("moment1", "momentum_buffer", used=lambda group, _: group["momentum"] != 0)
+ALGORITHM = Algorithm("SGD", (_MOMENTUM,), rule, markers=frozenset({"momentum", "dampening"}))

@@ -144,6 +144,12 @@ def is_right_or_raises(load, new, expected, what):
     return True
 
 
+def must_load(source, target, route):
+    """The keys must be the same, and no buffer may be narrowed before it reaches our loader."""
+    unrooted = {source, target} <= {"fp32", "bf16", "linear", "unset"}
+    return source == target or (unrooted and (target in ("fp32", "unset") or route == "full"))
+
+
 @pytest.mark.parametrize("source", list(FORMATS)[:-1])
 @on_ranks(2)
 def test_between_formats_a_load_is_right_or_raises_on_every_rank(tmp_path, source):
@@ -162,7 +168,7 @@ def test_between_formats_a_load_is_right_or_raises_on_every_rank(tmp_path, sourc
         new = in_format(target, 0)
         what = f"{source} to {target}, {route}"
         loaded = is_right_or_raises(lambda: load(*new), new[1], expected, what)  # noqa: B023
-        assert loaded or source != target, what
+        assert loaded or not must_load(source, target, route), what
         assert_same_on_all_ranks(loaded)
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import lowprec_optim as lp
-from lowprec_optim.checkpoint import distributed
+from lowprec_optim.checkpoint import folder as folders
 
 from ..helpers import error, flat
 from .ranks import on_ranks
@@ -102,9 +102,9 @@ def test_a_folder_without_exactly_one_optimizer_is_refused(tmp_path):
         folder = tmp_path / "-".join(contents)
         dcp.save(contents, checkpoint_id=folder, no_dist=True)
         with pytest.raises(lp.CheckpointError, match=message):
-            distributed.read(folder)
+            folders.read(folder)
     with pytest.raises(FileNotFoundError, match=r"no '\.metadata'"):
-        distributed.read(tmp_path)
+        folders.read(tmp_path)
 
 
 def drop_a_shard(path):

@@ -1,5 +1,6 @@
 """Steps on FSDP2's and other DTensor shards, against the same steps on whole tensors."""
 
+import datetime
 import math
 import warnings
 
@@ -8,7 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+)
 
 import lowprec_optim as lp
 
@@ -225,3 +233,23 @@ def test_fsdp1_is_refused_with_scaled_state(use_orig_params):
     stock_model = fsdp1(use_orig_params=use_orig_params)
     stock = fit(stock_model, torch.optim.AdamW(stock_model.parameters(), lr=0.01), 2)
     torch.testing.assert_close(weights(unscaled), weights(stock))
+
+
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+@on_ranks(2)
+def test_after_a_lost_peer_every_buffer_matches_its_scale(backend):
+    """Rank 1 misses the all-reduce, which then times out on rank 0."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=0.5))
+    if dist.get_rank() == 0:
+        placement = DeviceMesh.from_group(group, "cpu"), [Shard(0)]
+        p = DTensor.from_local(torch.zeros(5000), *placement).requires_grad_()
+        opt = lp.SGD([p], lr=1.0, momentum=0.5, moment_dtype="fp16", backend=backend)
+        grad = torch.logspace(-3, 3, 5000)
+        p.grad = DTensor.from_local(grad, *placement)
+        with pytest.raises(RuntimeError, match=r"[Tt]imed out"):
+            opt.step()
+        state = opt.state[p]
+        found = state["moment1"].to_local().float() / state["moment1_scale"]
+        torch.testing.assert_close(found, grad, rtol=2**-9, atol=0)
+        assert state["step"] == 1 and torch.equal(p.to_local(), -grad)
+    dist.barrier()

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import codegen, config
 from numba.extending import intrinsic
 
-from ..batch import Program
+from ..program import Program
 from . import kernel
 from .emitter import I8, Halves
 
@@ -29,7 +29,7 @@ def _halves() -> Halves:
 
 
 def _fingerprint(program: Program, halves: Halves) -> str:
-    """A hash of the instructions themselves, which covers the rule, the codec and every flag."""
+    """A hash of the instructions themselves, which covers the rule, the formats and every flag."""
     signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
     function = ir.Function(ir.Module(), signature, "kernel")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -60,7 +60,7 @@ def compiled(program: Program) -> Any:
     namespace = {"__name__": __name__, "body": intrinsic(lambda context, task: (signature, lower))}
     entry = types.FunctionType(_entry.__code__, namespace)
     # numba's cache ignores globals, and tells functions apart by this name alone.
-    entry.__qualname__ = f"{program.function.__name__}_{_fingerprint(program, halves)}"
+    entry.__qualname__ = f"{program.form.function.__name__}_{_fingerprint(program, halves)}"
     try:
         return numba.cfunc(signature, cache=True)(entry)
     except Exception:

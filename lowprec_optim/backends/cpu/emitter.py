@@ -9,7 +9,7 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...storage.bits import MAGNITUDE
+from ...formats.bits import MAGNITUDE
 from ..tracing import COMPARISONS, Symbol
 
 I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
@@ -101,6 +101,9 @@ class LLVMEmitter:
         return (builder.sext if dtype.itemsize > operand.dtype.itemsize else builder.trunc)(
             value, result
         )
+
+    def can_truncate(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float16 and self.halves is Halves.F16C
 
     def truncate(self, bits: Any) -> Any:
         """The bits of fp32 values as fp16, rounded towards zero. Needs F16C."""

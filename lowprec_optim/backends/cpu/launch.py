@@ -1,17 +1,18 @@
 """A batch on the CPU kernel."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from ..batch import SLOTS, Batch, Program
+from ...transaction import Work, Write
+from ..program import Batch, Program
 from ..table import Table
 from . import kernel, threads
+from .chunk import CHUNK, TILES_PER_CHUNK, Task
 from .compiler import compiled
-from .kernel import Task
 
 
 def prepare(program: Program, device: torch.device) -> type["NumbaLaunch"]:
@@ -26,35 +27,31 @@ class NumbaLaunch:
     def __init__(self, batch: Batch) -> None:
         self._kernel = compiled(batch.program)
         self.table = table = Table(batch)
-        first_chunks, chunk_jobs = table.chunks(kernel.CHUNK)
-        jobs, chunks = len(batch.jobs), len(chunk_jobs)
+        first_chunks, chunk_jobs = table.chunks(CHUNK)
+        jobs, chunks, moments = len(batch.jobs), len(chunk_jobs), batch.program.peak_count
         self._arrays: dict[Task, NDArray[Any]] = {
             Task.ROWS: table.rows,
             Task.CHUNK_JOBS: chunk_jobs,
             Task.FIRST_CHUNKS: first_chunks,
-            Task.PEAKS: np.empty((jobs, SLOTS), np.float32),
-            Task.TRIALS: np.empty((jobs, SLOTS), np.int8),
-            Task.SHIFTS: np.empty((chunks, kernel.BLOCKS_PER_CHUNK, SLOTS), np.int8),
+            Task.PEAKS: np.empty((jobs, moments), np.float32),
+            Task.FIRST_SHIFTS: np.empty((jobs, moments), np.int8),
+            Task.SHIFTS: np.empty((chunks, TILES_PER_CHUNK, moments), np.int8),
         }
-        self._task = np.zeros(len(Task), np.int64)
+        self.peaks = torch.from_numpy(self._arrays[Task.PEAKS])
+        self._task = [0] * len(Task)
         self._task[Task.CHUNK_COUNT] = chunks
         for field, array in self._arrays.items():
             self._task[field] = array.ctypes.data
-        self._alone = table.sizes.sum() <= kernel.CHUNK or table.weights_overlap()
+        self._one_thread = table.sizes.sum() <= CHUNK or table.weights_overlap()
 
-    def _run(self, phase: int) -> None:
-        self._task[Task.NEXT_CHUNK], self._task[Task.PHASE] = 0, phase
-        threads.run(
-            self._kernel, self._task.ctypes.data, 1 if self._alone else torch.get_num_threads()
-        )
+    def _run(self, which: int) -> Work:
+        task: Any = (ctypes.c_int64 * len(Task))(*self._task)
+        task[Task.PASS], task[Task.SETTINGS] = which, self.table.settings.ctypes.data
+        task.owner = self  # Keeps the arrays alive until the work has run.
+        return threads.run(self._kernel, task, 1 if self._one_thread else torch.get_num_threads())
 
-    def start(self) -> Tensor:
-        self.table.before_launch()
-        self._task[Task.SETTINGS] = self.table.settings.ctypes.data
-        self._arrays[Task.PEAKS].fill(0)
-        self._run(kernel.UPDATE)
-        return torch.from_numpy(self._arrays[Task.PEAKS])
+    def start(self) -> Work:
+        return [Write(self._arrays[Task.PEAKS].fill, 0), *self._run(kernel.UPDATE)]
 
-    def finish(self) -> None:
-        self._run(kernel.SETTLE)
-        self.table.after_launch()
+    def finish(self) -> Work:
+        return self._run(kernel.RESCALE) if self.table.program.has_scales else []

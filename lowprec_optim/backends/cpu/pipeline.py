@@ -34,10 +34,12 @@ class _Node:
     """The most square roots on a path to here."""
     stage: int | None = None
     memory: ir.Value | None = None
+    fixed: Any = None
+    """Its value, if that is the same in every iteration."""
 
 
 class Pipeline:
-    """An `Emitter` that records a body, for blocks of up to `size` elements."""
+    """An `Emitter` that records a body, for tiles of up to `size` elements."""
 
     def __init__(self, emitter: LLVMEmitter, size: int) -> None:
         self._e, self._size = emitter, size
@@ -49,14 +51,14 @@ class Pipeline:
 
     def fixed(self, value: Any) -> Any:
         """A value from outside the loop."""
-        return self.input(value.dtype, lambda index, lanes: value)
+        return Symbol(self, _Node(value.dtype, lambda *_: value, fixed=value), value.dtype)
 
     def output(self, value: Any, sink: Sink) -> None:
         """Outputs are written last, so they may overwrite inputs."""
         self._sinks.append((value.handle, sink))
 
     def keep(self, value: Any) -> ir.Value:
-        """The memory that holds a result for the whole block, once the loop has run."""
+        """The memory that holds a result for the whole tile, once the loop has run."""
         node: _Node = value.handle
         node.memory = node.memory or self._e.allocate(self._size)
         return node.memory
@@ -67,6 +69,10 @@ class Pipeline:
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> _Node:
         nodes = tuple(operand.handle for operand in operands)
+        if all(node.fixed is not None for node in nodes):
+            handle = self._e.apply(op, dtype, *(node.fixed for node in nodes))
+            result: _Node = self.fixed(self._e.symbol(handle, dtype)).handle
+            return result
         if op == "add" and dtype == torch.float32:
             # Fused here rather than by LLVM, so that a rule rounds alike in all of its kernels.
             for product, other in (nodes, nodes[::-1]):

@@ -5,12 +5,14 @@ after a fork or unsafe from two threads. torch's OpenMP threads are used where t
 reached, since they spin for a while after each operation and would slow any others down.
 """
 
+import _thread
 import ctypes
-import threading
 from functools import cache
 from typing import Any
 
 import torch
+
+from ...transaction import Work, Write
 
 
 @cache
@@ -27,14 +29,9 @@ def _openmp() -> Any:
     return parallel
 
 
-def run(kernel: Any, argument: int, count: int) -> None:
-    """Call `kernel(argument)` on up to `count` threads, and wait for all."""
+def run(kernel: Any, task: Any, count: int) -> Work:
+    """Work that calls `kernel(task)` on up to `count` threads. Each call waits for the others."""
     if count > 1 and (parallel := _openmp()):
-        parallel(kernel.address, argument, count, 0)
-        return
-    helpers = [threading.Thread(target=kernel.ctypes, args=(argument,)) for _ in range(count - 1)]
-    for helper in helpers:
-        helper.start()
-    kernel.ctypes(argument)
-    for helper in helpers:
-        helper.join()
+        return [Write(parallel, kernel.address, task, count, 0)]
+    helper = Write(_thread.start_new_thread, kernel.ctypes, (task,))
+    return [*[helper] * (count - 1), Write(kernel.ctypes, task)]

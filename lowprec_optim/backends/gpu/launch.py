@@ -3,7 +3,7 @@
 import linecache
 import os
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,9 +13,11 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..batch import SLOTS, Batch, Program
+from ...formats.base import Extent
+from ...transaction import Work
+from ..program import Batch, Program
 from ..table import Table
-from . import kernel, trial
+from . import kernel, self_test
 
 
 def options(warp_size: int) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def prepare(program: Program, device: torch.device) -> type["TritonLaunch"]:
     """Compile the kernels and try them out, or raise why they cannot run."""
     if device.type != ("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"):
         raise RuntimeError("it runs on CUDA and ROCm, or with TRITON_INTERPRET=1 on the CPU")
-    trial.compare(TritonLaunch, program, device)
+    self_test.compare(TritonLaunch, program, device)
     return TritonLaunch
 
 
@@ -58,7 +60,6 @@ class TritonLaunch:
         self._first_chunks, chunk_jobs = self.table.chunks(kernel.CHUNK)
         self._chunk_jobs = chunk_jobs.astype(np.int32)
         self._apart = self.table.weights_overlap()
-        self._arguments: list[Tensor] = []
 
     def _upload(self, array: NDArray[Any]) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -66,7 +67,7 @@ class TritonLaunch:
             return tensor
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
-    def _launch(self, name: str, first: int, stop: int) -> None:
+    def _launch(self, name: str, first: int, stop: int) -> Work:
         # The interpreter computes with numpy, which would warn of what IEEE defines.
         interpreted = self._device.type == "cpu"
         context: AbstractContextManager[Any] = (
@@ -77,42 +78,39 @@ class TritonLaunch:
                 self._kernels[name][(int(stop - first),)](
                     *self._arguments, int(first), **self._options
                 )
+        return []
 
     def _edges(self) -> NDArray[np.int32]:
-        """The last chunk of each job that ends inside a block, and all of a misaligned one's."""
+        """The last chunk of each job that ends inside a tile, and all of a misaligned one's."""
         table = self.table
-        misaligned = np.asarray((table.rows[:, : table.columns.tensor_count] % 16).any(axis=1))
+        places = [table.columns[key] for key in table.program.keys(Extent.ELEMENT)]
+        misaligned = np.asarray((table.rows[:, places] % 16).any(axis=1))
         edges = misaligned[self._chunk_jobs]
-        edges[self._first_chunks[1:][table.sizes % kernel.BLOCK > 0] - 1] = True
+        edges[self._first_chunks[1:][table.sizes % kernel.TILE > 0] - 1] = True
         return np.flatnonzero(edges).astype(np.int32)
 
-    def start(self) -> Tensor:
-        table, device, chunks = self.table, self._device, len(self._chunk_jobs)
-        peaks = torch.zeros(len(table.rows), SLOTS, dtype=torch.int32, device=device)
-        edges = self._edges()
-        arrays: list[NDArray[Any]] = [
-            table.rows,
-            table.settings,
-            self._chunk_jobs,
-            self._first_chunks,
-        ]
+    def start(self) -> Work:
+        table, chunks, edges = self.table, len(self._chunk_jobs), self._edges()
+        jobs, moments = len(table.rows), table.program.peak_count
+        peaks = torch.zeros(jobs * moments, dtype=torch.int32, device=self._device)
+        self.peaks = peaks.view(torch.float32)
+        arrays: list[Any] = [table.rows, table.settings, self._chunk_jobs, self._first_chunks]
         self._arguments = [
             *map(self._upload, arrays),
             peaks,
+            peaks.new_zeros(chunks, len(kernel.KERNELS)),
             torch.empty_like(peaks, dtype=torch.int8),
-            torch.empty(chunks, kernel.BLOCKS_PER_CHUNK, SLOTS, dtype=torch.int8, device=device),
+            peaks.new_empty(chunks * kernel.TILES_PER_CHUNK * moments, dtype=torch.int8),
             self._upload(np.append(edges, np.int32(0))),  # Never empty.
         ]
-        table.before_launch()
         bounds = self._first_chunks if self._apart else np.array([0, chunks])
-        for chunk_span, edge_span in zip(
-            pairwise(bounds), pairwise(np.searchsorted(edges, bounds)), strict=True
-        ):
-            self._launch("update", *chunk_span)
-            self._launch("update_edges", *edge_span)
-        return peaks.view(torch.float32)
+        spans = zip(pairwise(bounds), pairwise(np.searchsorted(edges, bounds)), strict=True)
+        return [
+            partial(self._launch, name, *span)
+            for both in spans
+            for name, span in zip(("update", "update_edges"), both, strict=True)
+        ]
 
-    def finish(self) -> None:
-        self._launch("settle", 0, len(self._chunk_jobs))
-        self._arguments = []
-        self.table.after_launch()
+    def finish(self) -> Work:
+        chunks = len(self._chunk_jobs) * self.table.program.has_scales
+        return [partial(self._launch, "rescale", 0, chunks)]

@@ -1,0 +1,110 @@
+"""One thread's share of the work, a run of tiles in one tensor: where everything is in memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from ...formats import dither
+from ...formats.base import Extent
+from ...formats.bits import from_bits
+from ...formats.scaled16 import Scaled16
+from .. import table
+from ..program import Program
+from .emitter import I32, I64, LLVMEmitter, lane_numbers
+
+LANES = 16
+TILE = 2048
+TILES_PER_CHUNK = 16
+CHUNK = TILE * TILES_PER_CHUNK
+
+
+class Task(IntEnum):
+    """The places in the int64 array that is the kernel's only argument."""
+
+    NEXT_CHUNK = 0
+    FINISHED_CHUNKS = 1
+    PASS = 2
+    CHUNK_COUNT = 3
+    ROWS = 4
+    SETTINGS = 5
+    CHUNK_JOBS = 6  # int64 [chunk]
+    FIRST_CHUNKS = 7  # int64 [job]
+    PEAKS = 8  # fp32 [job, rescaled moment], zeros at first
+    FIRST_SHIFTS = 9  # int8 [job, rescaled moment]
+    SHIFTS = 10  # int8 [chunk, tile, rescaled moment]
+
+
+class Chunk:
+    def __init__(
+        self, emitter: LLVMEmitter, program: Program, task: dict[Task, ir.Value], number: ir.Value
+    ) -> None:
+        self.e, self.b, self.program, self.task = emitter, emitter.builder, program, task
+        self._number, self._job = number, self._integer(task[Task.CHUNK_JOBS], number)
+        columns = table.columns(program)
+        self.row = {
+            key: self._integer(task[Task.ROWS], self._at(self._job, len(columns), place))
+            for key, place in columns.items()
+        }
+        place = self.b.sub(number, self._integer(task[Task.FIRST_CHUNKS], self._job))
+        self.is_first = self.b.icmp_signed("==", place, I64(0))
+        self._start = self.b.mul(place, I64(CHUNK))
+        width = dither.STREAMS + len(program.form.coefficients)
+        places = (self._at(self.row[table.SETTING], width, i) for i in range(width))
+        setting = [emitter.load(task[Task.SETTINGS], place, torch.int32) for place in places]
+        self._offsets = setting[: dither.STREAMS]
+        self.coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
+
+    def load(self, key: str, index: ir.Value, lanes: int = 1) -> Any:
+        return self.e.load(self.row[key], index, self.program.tensors[key].dtype, lanes)
+
+    def store(self, key: str, index: ir.Value, lanes: int, value: Any) -> None:
+        self.e.store(self.row[key], index, value, lanes)
+
+    def scalars(self) -> dict[str, Any]:
+        return {key: self.load(key, I64(0)) for key in self.program.keys(Extent.TENSOR)}
+
+    def phase(self, stream: int, index: ir.Value, lanes: int) -> Any:
+        walk = dither.walk(self.e.symbol(self.b.trunc(index, I32), torch.int32))
+        if lanes == 1:
+            return walk + self._offsets[stream]
+        across = self.e.symbol(lane_numbers(0, lanes), torch.int32)
+        return walk + (dither.walk(across) + self._offsets[stream])
+
+    @contextmanager
+    def tiles(self) -> Iterator[tuple[ir.Value, ir.Value]]:
+        """Loop over the tiles, each as its first element and the one after its last."""
+        stop = self._up_to(self._start, CHUNK, self.row[table.SIZE])
+        with self.e.loop(self._start, stop, TILE) as start:
+            yield start, self._up_to(start, TILE, stop)
+
+    def elements(
+        self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value, int], None]
+    ) -> None:
+        """Loop over whole vectors, then over what is left."""
+        middle = self.b.and_(stop, I64(-LANES))
+        for first, last, lanes in ((start, middle, LANES), (middle, stop, 1)):
+            with self.e.loop(first, last, lanes) as index:
+                body(index, lanes)
+
+    def of_job(self, fmt: Scaled16) -> ir.Value:
+        """A moment's place in `PEAKS` and `FIRST_SHIFTS`."""
+        return self._at(self._job, self.program.peak_count, self.program.rescaled.index(fmt))
+
+    def of_tile(self, start: ir.Value, fmt: Scaled16) -> ir.Value:
+        """A moment's place in `SHIFTS`."""
+        within = self.b.udiv(self.b.sub(start, self._start), I64(TILE))
+        tile = self.b.add(self.b.mul(self._number, I64(TILES_PER_CHUNK)), within)
+        return self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt))
+
+    def _integer(self, array: ir.Value, index: ir.Value) -> ir.Value:
+        return self.b.load(self.e.element(array, index, I64))
+
+    def _at(self, row: ir.Value, width: int, column: int) -> ir.Value:
+        return self.b.add(self.b.mul(row, I64(width)), I64(column))
+
+    def _up_to(self, start: ir.Value, count: int, limit: ir.Value) -> ir.Value:
+        return self.e.call("llvm.smin.i64", I64, self.b.add(start, I64(count)), limit)

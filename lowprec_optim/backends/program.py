@@ -1,0 +1,137 @@
+"""The order of an element-wise step, and what a backend is asked to do with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..formats import dither, weights
+from ..formats.base import Extent, Ops, Spec, Tensors, compute_dtype
+from ..formats.layout import LOW, Layout
+from ..formats.scaled16 import Scaled16
+from ..rules.base import Rule, Update
+from ..transaction import Work
+
+WEIGHT, GRAD, GRAD_FACTOR = "weight", "grad", "grad_factor"
+
+
+class Form(NamedTuple):
+    """A rule without the values of its coefficients."""
+
+    function: Callable[..., Update]
+    coefficients: tuple[str, ...]
+    flags: tuple[tuple[str, bool], ...]
+
+    @classmethod
+    def of(cls, rule: Rule) -> "Form":
+        return cls(rule.function, tuple(rule.coefficients), tuple(rule.flags.items()))
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything that is fixed in one kernel. A backend loads `tensors`, and stores the result."""
+
+    form: Form
+    layout: Layout
+    weight_dtype: torch.dtype
+    inputs: tuple[tuple[str, Spec], ...]
+    """What is only read: the gradient, any factor for it, and a whole-tensor stage's results."""
+    preview: bool = False
+    """Whether only the weight is written."""
+
+    @cached_property
+    def tensors(self) -> dict[str, Spec]:
+        return {WEIGHT: Spec(self.weight_dtype), **dict(self.inputs), **self.layout.tensors}
+
+    @cached_property
+    def written(self) -> tuple[str, ...]:
+        return (WEIGHT,) if self.preview else (WEIGHT, *self.layout.tensors)
+
+    @cached_property
+    def rescaled(self) -> tuple[Scaled16, ...]:
+        """The written moments that have a peak and a shift."""
+        return () if self.preview else self.layout.rescaled
+
+    @cached_property
+    def unit_scales(self) -> list[str]:
+        """The other written moments' scales, which a backend sets to 1 at the end."""
+        others = (fmt for fmt in self.layout.formats if fmt not in self.rescaled)
+        return [fmt.scale_key for fmt in others if fmt.scale_key in self.written]
+
+    @cached_property
+    def has_scales(self) -> bool:
+        return bool(self.rescaled or self.unit_scales)
+
+    @cached_property
+    def peak_count(self) -> int:
+        """The places in a job's row of peaks, one for each rescaled moment and some to spare."""
+        return max(3, len(self.rescaled))
+
+    def keys(self, extent: Extent) -> list[str]:
+        return [key for key, spec in self.tensors.items() if spec.extent is extent]
+
+    def advance(self, tensors: Tensors, coefficients: Sequence[Tensor]) -> Update:
+        """Decode and apply the rule: the new master weight and each moment's value, unrounded."""
+        dtype, formats = compute_dtype(self.weight_dtype), self.layout.formats
+        k: dict[str, Any] = {key: tensors[key].to(dtype) for key, _ in self.inputs}
+        grad = k.pop(GRAD) * k[GRAD_FACTOR] if GRAD_FACTOR in k else k.pop(GRAD)
+        k |= dict(zip(self.form.coefficients, coefficients, strict=True)) | dict(self.form.flags)
+        moments = {fmt.buffer.name: fmt.decode(tensors, dtype) for fmt in formats}
+        master = weights.widen(tensors[WEIGHT], tensors.get(LOW))
+        master, new = self.form.function(master, grad, moments, SimpleNamespace(**k))
+        stored = () if self.preview else formats
+        return master, {fmt.key: fmt.to_value(new[fmt.buffer.name]) for fmt in stored}
+
+    def encode(self, update: Update, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        """Round what `advance` returned: new contents for all that is written but `unit_scales`."""
+        master, values = update
+        phase = ops.phase(dither.WEIGHT_STREAM)
+        weight, low = weights.narrow(master, phase, self.weight_dtype, self.layout.low)
+        results = {WEIGHT: weight} if low is None else {WEIGHT: weight, LOW: low}
+        for fmt in self.layout.formats:
+            if fmt.key in values:
+                results |= fmt.encode(values[fmt.key], tensors, ops)
+        return results
+
+
+class Job(NamedTuple):
+    """One parameter, or this rank's part of it. All tensors are on one device."""
+
+    tensors: Mapping[str, Tensor]
+    step: int
+    coefficients: tuple[float, ...]
+
+
+def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A vector on a device. Only CUDA may read a temporary's memory without being waited for."""
+    vector = torch.tensor(numbers, dtype=dtype, device="cpu")
+    return vector.to(device, non_blocking=device.type == "cuda")
+
+
+class Batch(NamedTuple):
+    """Jobs that one program runs together."""
+
+    program: Program
+    device: torch.device
+    jobs: Sequence[Job]
+    sharded: bool = False
+    """Whether other ranks have a say in the peaks."""
+    send: Callable[[tuple[float, ...], torch.dtype, torch.device], Tensor] = send
+    """A step's batches may share one that remembers what it has sent."""
+
+
+class Launch(Protocol):
+    """A batch that is ready to run. Only the work that it returns changes any state."""
+
+    peaks: Tensor
+    """fp32 [job, `Program.peak_count`], for the ranks to agree on between the two parts."""
+
+    def start(self) -> Work:
+        """The first part of the step, which finds the peaks."""
+
+    def finish(self) -> Work:
+        """The rest, after which every buffer matches its scale."""

@@ -1,0 +1,194 @@
+"""Writing a checkpoint again: in another format, or after an edit."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import CheckpointError
+from ..formats.base import Format
+from ..formats.options import Options, parse_option
+from ..interop import stock
+from ..state import building, checks
+from ..state.entry import Moment
+from . import file, sources
+from . import state_dict as state_dicts
+from .atomic import PathLike, replacing
+from .model import Checkpoint
+
+TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+
+Progress = Callable[[float], None]
+
+
+def convert(
+    source: Mapping[str, Any] | PathLike,
+    destination: PathLike,
+    to: str | torch.dtype,
+    *,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> None:
+    """Write a checkpoint with its moments in another format, atomically. It needs no model.
+
+    Args:
+        source: A file from `lp.save` or `torch.save`, a checkpoint folder or a state dict, of
+            one of our optimizers or of the class that it replaces.
+        destination: A safetensors file for `lp.load`; or, if the name ends in .pt, .pth or .bin,
+            a file for `torch.load` and `load_state_dict`.
+        to: "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
+            replaces, which is always written by `torch.save`.
+        force: Replace `destination` if it exists.
+        progress: Called as the work advances with the share that is done, from 0 to 1.
+    """
+    target = _parse_target(to)
+    if target == "torch" and Path(destination).suffix.lower() == ".safetensors":
+        raise ValueError(
+            f"torch's state dict is not a safetensors file: end {os.fspath(destination)!r} in .pt."
+        )
+    opened = sources.open_source(source)
+    check_destination(destination, opened, force)
+    for key, moment in opened.checkpoint.moments_by_scale_key().items():
+        checks.stays_finite(key, moment)
+    checkpoint = opened.checkpoint
+    meter = _Meter(progress)
+    if target == "torch":
+        _write_stock(
+            _map_moments(checkpoint, lambda moment, _: meter.watch(moment, 1)), destination
+        )
+    else:
+        write(_in_dtype(checkpoint, target, meter), destination)
+    if progress:
+        progress(1.0)
+
+
+def _parse_target(to: object) -> str:
+    if isinstance(to, str) and to.strip().lower() == "torch":
+        return "torch"
+    try:
+        return str(parse_option("moment_dtype", "" if to is None else to))
+    except ValueError:
+        raise ValueError(f"Invalid to: {to!r}. Choose 'fp16', 'bf16', 'fp32' or 'torch'.") from None
+
+
+def check_destination(destination: PathLike, opened: sources.Opened, force: bool) -> None:
+    path = Path(destination)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {str(path)!r}: its folder does not exist.")
+    if path.is_dir():
+        raise IsADirectoryError(f"{str(path)!r} is a folder. Name the file to write.")
+    if not path.exists():
+        return
+    if opened.bundled and opened.path and path.samefile(opened.path):
+        raise ValueError(
+            f"{str(path)!r} holds more than an optimizer, which would be lost. Write another file."
+        )
+    if not force:
+        raise FileExistsError(f"{str(path)!r} exists. To replace it, use --force (force=True).")
+
+
+class _Meter:
+    """Progress, as the share of elements read."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress, self._done, self._total = progress, 0, 0
+
+    def watch(self, moment: Moment, reads: int) -> Moment:
+        """The same moment, which will be read so many times."""
+        size = math.prod(moment.source.shape)
+
+        def read() -> Tensor:
+            if self._progress:
+                self._progress(self._done / max(1, self._total))
+            self._done += size
+            return file.gather(moment.source)
+
+        self._total += reads * size
+        watched = {moment.format.key: moment.source._replace(read=read)}
+        return replace(moment, sources=moment.sources | watched)
+
+
+def _map_moments(checkpoint: Checkpoint, change: Callable[[Moment, Format], Moment]) -> Checkpoint:
+    """`change` is given each moment, and the format that its group's options choose."""
+    entries = list(checkpoint.entries)
+    for group in checkpoint.groups:
+        options = Options.of(group)
+        for position in group["params"]:
+            if entry := entries[position]:
+                moments = {
+                    key: change(each, options.format(each.format.buffer, each.format.dtype))
+                    for key, each in entry.moments.items()
+                }
+                entries[position] = replace(entry, moments=moments)
+    return replace(checkpoint, entries=entries)
+
+
+def _in_dtype(checkpoint: Checkpoint, dtype: str, meter: _Meter) -> Checkpoint:
+    """Only the new scales are found now. Each buffer is converted when it is written."""
+
+    def watch(moment: Moment, fmt: Format) -> Moment:
+        return meter.watch(moment, 1 + (fmt.shows_scale and not building.keeps(moment, fmt)))
+
+    def change(moment: Moment, fmt: Format) -> Moment:
+        if building.keeps(moment, fmt):
+            return moment
+        scale = moment.read().scale_in(fmt) if fmt.shows_scale else 1.0
+
+        def read() -> Tensor:
+            stored = moment.read().convert(fmt)
+            if stored.scale != scale:
+                raise CheckpointError(
+                    f"{moment.source.key!r} changed while it was being converted."
+                )
+            return stored.buffer
+
+        return Moment(fmt, {fmt.key: moment.source._replace(dtype=fmt.dtype, read=read)}, scale)
+
+    groups = [{**group, "moment_dtype": dtype} for group in checkpoint.groups]
+    return _map_moments(_map_moments(replace(checkpoint, groups=groups), watch), change)
+
+
+def write(checkpoint: Checkpoint, path: PathLike) -> None:
+    """Save with the buffers as they are, in the kind of file that the name asks for."""
+    if Path(path).suffix.lower() in TORCH_SUFFIXES:
+        _torch_save(_state_dict(checkpoint), path)
+    else:
+        file.write(checkpoint, path)
+
+
+def _state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
+    state = {
+        position: {key: file.gather(source).cpu() for key, source in entry.contents().items()}
+        for position, entry in enumerate(checkpoint.entries)
+        if entry
+    }
+    state_dict = {"state": state, "param_groups": checkpoint.groups}
+    state_dicts.complete(state_dict, checkpoint.algorithms)
+    return state_dict
+
+
+def _write_stock(checkpoint: Checkpoint, path: PathLike) -> None:
+    if any(entry.low for _, entry in checkpoint.items()):
+        warnings.warn(
+            "torch's optimizers have no extra weight bits, so they are left out. To keep them, "
+            "save lp.master_weights(optimizer, model).",
+            stacklevel=3,
+        )
+    _torch_save(stock.state_dict_of(checkpoint), path)
+
+
+def _torch_save(state_dict: Mapping[str, Any], path: PathLike) -> None:
+    with replacing(path) as stream:
+        try:
+            torch.save(state_dict, stream)
+        except RuntimeError as error:
+            # torch hides a failed write, as to a full disk, behind its failure to end the file.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise

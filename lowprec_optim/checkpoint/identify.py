@@ -1,0 +1,61 @@
+"""Which algorithm a checkpoint is of."""
+
+from collections.abc import Collection, Sequence
+
+from .. import rules
+from ..errors import CheckpointError
+from ..rules import adam, lion
+from ..rules.base import Algorithm, Group
+from ..state.entry import STEP
+from ..state.reading import stock_keys
+from ..state.stamp import STAMP
+
+_ADAM_SETTINGS = {"lr", "betas", "eps", "weight_decay"}
+
+
+def _is_stock(algorithm: Algorithm, group: Group, keys: set[str], loading: bool) -> bool:
+    """Whether another library's group, whose states have these keys, is of an algorithm."""
+    known = stock_keys(algorithm) - {STEP}
+    if keys and keys.isdisjoint(known):
+        return False
+    if algorithm is lion.ALGORITHM:
+        # Many optimizers have Lion's few settings, so it must have no sign of theirs.
+        plain = {"eps", "maximize"}.isdisjoint(group) and (loading or keys <= known)
+        return plain and algorithm.markers <= group.keys()
+    if algorithm is adam.ALGORITHM and group.keys() >= _ADAM_SETTINGS and "amsgrad" not in group:
+        # torch's RAdam has Adam's state, and of Adam's newest settings lacks only `fused`.
+        if "decoupled_weight_decay" in group and "fused" not in group:
+            return False
+        return {"exp_avg", "exp_avg_sq"} <= keys <= known if keys else loading
+    return algorithm.markers <= group.keys()
+
+
+def algorithms(
+    groups: Sequence[Group],
+    keys: Collection[str],
+    recorded: object = None,
+    loading: Algorithm | None = None,
+) -> list[Algorithm]:
+    """The algorithm of each group: as `recorded` by name, or else as the groups and the `keys` of
+    their states show. The algorithm of the optimizer that is `loading` is tried first.
+    """
+    if isinstance(recorded, list | tuple) and len(recorded) == len(groups):
+        if unknown := [name for name in recorded if str(name) not in rules.ALGORITHMS]:
+            raise CheckpointError(
+                f"The checkpoint is of {unknown[0]!r:.80}, which this lowprec_optim does not have."
+            )
+        return [rules.ALGORITHMS[name] for name in recorded]
+    found, own = [], set(keys) - {STEP}
+    for group in groups:
+        # Release 0.1 recorded nothing in state dicts, and distributed checkpointing drops it.
+        ours = STAMP in keys or "moment_dtype" in group
+        candidates = filter(None, (loading, *rules.ALGORITHMS.values()))
+        stock = (each for each in candidates if _is_stock(each, group, own, each is loading))
+        if (algorithm := rules.marked(group) if ours else next(stock, None)) is None:
+            settings = sorted(str(key) for key in group if key not in ("params", "param_names"))
+            raise CheckpointError(
+                f"The checkpoint is of an unknown optimizer, with the settings {settings} and the "
+                f"state {sorted(map(str, keys))}."
+            )
+        found.append(algorithm)
+    return found

@@ -1,0 +1,100 @@
+"""A live optimizer's state, into a checkpoint and out of one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import rules
+from ..errors import CheckpointError
+from ..formats.options import Options
+from ..rules.base import Group
+from ..state import building, settings
+from ..state.entry import State
+from ..state.store import Store, store_of
+from ..tensors import shards
+from ..transaction import Write, commit
+from . import file, matching, ranks, state_dict
+from .atomic import PathLike
+from .model import Checkpoint
+
+Match = Callable[[Checkpoint, Sequence[Group]], Checkpoint]
+
+
+def checkpoint_of(store: Store) -> Checkpoint:
+    """The live state, not copied."""
+    return state_dict.read(store.optimizer.state_dict())
+
+
+def save(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
+    """Write an optimizer's state and settings to one safetensors file, atomically.
+
+    If parameters are sharded, call it on every rank. One of them writes the whole state.
+    """
+    store = store_of(optimizer)
+    ranks.write(store.params(), lambda: checkpoint_of(store), path)
+
+
+def load(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
+    """Load a file from `save`: by name if both sides have names, else by position.
+
+    Raises `CheckpointError`, and changes nothing, if the file is damaged or does not fit. If
+    parameters are sharded, call it on every rank.
+    """
+    restore(store_of(optimizer), lambda: file.read(path), matching.by_name)
+
+
+def restore(store: Store, read: Callable[[], Checkpoint], match: Match) -> None:
+    """Load on all the ranks that share the parameters, or on none."""
+    params = store.params()
+    peers = ranks.Ranks(params)
+    with peers.failing_together():
+        checkpoint = read()
+        own = list(map(store.algorithm_of, store.groups))
+        if set(checkpoint.algorithms) == set(own):
+            checkpoint = match(checkpoint, store.groups)
+        if checkpoint.algorithms != own:
+            name = rules.class_name(own, store.optimizer.defaults)
+            raise CheckpointError(
+                f"A checkpoint of {checkpoint.optimizer} cannot be loaded into {name}."
+            )
+    if peers:
+        # Ranks that agree on this much run the same collectives from here on.
+        sharded = [i for i, param in enumerate(params) if shards.process_groups(param)]
+        peers.check_agreement(ranks.facts_of(checkpoint, sharded))
+    with peers.failing_together():
+        writes = prepare(store, checkpoint)
+    install(store, writes)
+
+
+def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
+    """Check and read a checkpoint whose groups match. Returns the writes that put it in place."""
+    ledger, groups, adopted, builds = store.ledger, [], {}, {}
+    for index, (own, saved) in enumerate(zip(store.groups, checkpoint.groups, strict=True)):
+        before = ledger.adopted.get(index, {})
+        group, adopted[index] = settings.merge(own, saved, store.optimizer.defaults, before)
+        groups.append(group | dict(ledger.fixed))
+        for param, position in zip(group["params"], saved["params"], strict=True):
+            if entry := checkpoint.entries[position]:
+                builds[param] = (checkpoint.names[position], entry, group)
+    # Sharded ones first: the others may fail on one rank, which then joins no collective.
+    loaded: dict[Tensor, State] = {param: {} for param in builds}
+    for param in sorted(builds, key=lambda param: not shards.process_groups(param)):
+        name, entry, group = builds[param]
+        options = Options.of(group)
+        try:
+            options.low_dtype(param.dtype)
+        except ValueError as error:
+            raise CheckpointError(f"The settings for {name!r} do not fit it: {error}") from None
+        loaded[param] = building.build(name, entry, param, store.algorithm_of(group), options)
+    # In place, so that wrappers and schedulers that hold these see the load.
+    targets: list[Any] = [*store.groups, store.state, ledger.adopted]
+    pairs = zip(targets, [*groups, loaded, adopted], strict=True)
+    return [write for old, new in pairs for write in (Write(old.clear), Write(old.update, new))]
+
+
+def install(store: Store, writes: Sequence[Write]) -> None:
+    with store.ledger.lock:
+        commit(writes)
+    store.ledger.after_load(store.optimizer)

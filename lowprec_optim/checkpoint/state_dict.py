@@ -1,0 +1,127 @@
+"""State dicts: reading ours and the stock class's, and the keys that ours adds to torch's."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import CheckpointError
+from ..formats.options import Options, possible
+from ..rules.base import Algorithm, Group
+from ..state import checks, names, reading
+from . import identify
+from .model import Checkpoint
+
+SNAPSHOT = "scale_snapshot"
+ALGORITHMS = "lowprec_algorithms"
+
+
+def _check_outline(state_dict: object) -> None:
+    if not isinstance(state_dict, Mapping):
+        raise CheckpointError(f"A state dict should be a dict, not {type(state_dict).__name__}.")
+    for key, kind in (("state", Mapping), ("param_groups", Sequence)):
+        if not isinstance(state_dict.get(key), kind):
+            raise CheckpointError(f"This is no optimizer's state dict: it has no {key!r}.")
+    if not all(isinstance(state, Mapping) for state in state_dict["state"].values()):
+        raise CheckpointError("'state' should hold a dict for each parameter.")
+    if not isinstance(state_dict.get(SNAPSHOT, {}), Mapping):
+        raise CheckpointError(f"{SNAPSHOT!r} should be a dict.")
+    check_groups(state_dict["param_groups"])
+
+
+def check_groups(groups: Sequence[Any]) -> None:
+    if not groups:
+        raise CheckpointError("'param_groups' is empty.")
+    for group in groups:
+        params = group.get("params") if isinstance(group, Mapping) else None
+        if not isinstance(params, list | tuple) or not all(
+            isinstance(p, int | str) for p in params
+        ):
+            raise CheckpointError("Each of 'param_groups' should list the ids of its 'params'.")
+        given = group.get("param_names", params)
+        if not isinstance(given, list | tuple) or len(given) != len(params):
+            raise CheckpointError("'param_names' should have one name for each of 'params'.")
+
+
+def settled_groups(
+    groups: Sequence[Group], algorithms: Sequence[Algorithm]
+) -> list[dict[str, Any]]:
+    """The groups with the settings that they imply, and their options in canonical form."""
+    settled = []
+    for given, algorithm in zip(groups, algorithms, strict=True):
+        group = {**given, **{k: v for k, v in algorithm.implied.items() if k not in given}}
+        try:
+            options = Options.of(group)._asdict()
+            algorithm.buffers_of(group, 0)
+        except KeyError as error:
+            raise CheckpointError(f"{error} is missing from 'param_groups'.") from None
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"In 'param_groups': {error}") from None
+        settled.append(group | {key: value for key, value in options.items() if key in group})
+    return settled
+
+
+def _names_in_order(group: Group) -> Group:
+    """Distributed checkpointing lists "params" in the loader's order, but not "param_names"."""
+    given = {names.unwrapped(str(name)): name for name in group.get("param_names", ())}
+    if not given or len(given) != len(group["params"]) or given.keys() != set(group["params"]):
+        return group
+    return {**group, "param_names": [given[key] for key in group["params"]]}
+
+
+def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Checkpoint:
+    """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
+    _check_outline(state_dict)
+    saved = state_dict["state"]
+    groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
+    keys = {key for state in saved.values() for key, value in state.items() if value is not None}
+    algorithms = identify.algorithms(groups, keys, state_dict.get(ALGORITHMS), loading)
+    states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
+    groups = settled_groups(groups, algorithms)
+    checkpoint = Checkpoint([], algorithms, names.of_groups(groups), [])
+    for group, algorithm in zip(groups, algorithms, strict=True):
+        first, options = len(checkpoint.entries), Options.of(group)
+        for position, key in enumerate(group["params"], first):
+            entry = reading.read(checkpoint.names[position], states.pop(key, {}), algorithm, group)
+            if entry:
+                reading.check_against_group(entry, options)
+            checkpoint.entries.append(entry)
+        checkpoint.groups.append({**group, "params": list(range(first, len(checkpoint.entries)))})
+    if strays := [key for key, state in states.items() if state]:
+        raise CheckpointError(
+            f"'state' has entries for {strays!r:.200}, which no param group lists."
+        )
+    _apply_edits(checkpoint, state_dict)
+    return checkpoint
+
+
+def _apply_edits(checkpoint: Checkpoint, state_dict: Mapping[str, Any]) -> None:
+    moments = checkpoint.moments_by_scale_key()
+    snapshot = state_dict.get(SNAPSHOT, {})
+    for key, value in state_dict.items():
+        if "SCALE_VALUE" not in str(key).upper():
+            continue
+        if key in snapshot and checks.number(key, value) == checks.number(key, snapshot[key]):
+            continue
+        if key not in moments:
+            raise unknown_scale(key, list(moments))
+        moments[key].scale = checks.scale(key, value)
+
+
+def unknown_scale(key: object, known: Sequence[str]) -> CheckpointError:
+    nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
+    hint = f"The nearest is {nearest[0]!r}." if nearest else "There are none before the first step."
+    return CheckpointError(f"{key!r} is not the scale of any moment. {hint}")
+
+
+def complete(state_dict: dict[str, Any], algorithms: Sequence[Algorithm]) -> None:
+    """Give a state dict of ours its flat scale keys, their snapshot, and its algorithms."""
+    groups, saved = state_dict["param_groups"], state_dict["state"]
+    owners = [(key, a) for g, a in zip(groups, algorithms, strict=True) for key in g["params"]]
+    states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
+    flat = {}
+    for name, (key, algorithm) in zip(names.of_groups(groups), owners, strict=True):
+        state = states.pop(key, {})
+        for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
+            if fmt.shows_scale and getattr(state.get(fmt.key), "dtype", None) is fmt.dtype:
+                flat[names.flat_key(name, fmt.scale_key)] = state[fmt.scale_key]
+    state_dict |= {**flat, SNAPSHOT: flat, ALGORITHMS: [each.name for each in algorithms]}

@@ -1,0 +1,1 @@
+"""Taking a step: planning it, and handing its work to the backends."""

@@ -1,0 +1,90 @@
+"""One parameter's part in a step, and its job for a backend."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.program import GRAD, WEIGHT, Batch, Form, Job, Program
+from ..backends.runner import Backend, Runner
+from ..formats.base import Extent, Spec
+from ..formats.layout import Layout
+from ..rules.base import Algorithm, Group, Rule
+from ..state.entry import State
+from ..tensors import pieces, shards
+
+_program = cache(Program)  # Each works out its tensors only once.
+
+
+class Member(NamedTuple):
+    param: Tensor
+    inputs: Mapping[str, Tensor]
+    """This rank's part of the gradient, and whatever else the rule reads."""
+    state: State
+    group: Group
+    algorithm: Algorithm
+    layout: Layout
+    step: int
+    rule: Rule
+
+    def order(self, runner: Runner, out: Tensor | None = None) -> "Order":
+        """The job that applies the rule; or, given `out`, that previews it there."""
+        layout = self.layout.elementwise
+        layout = layout if out is None else layout.without_low
+        weight = shards.local(self.param) if out is None else out
+        tensors = {WEIGHT: weight, **self.inputs}
+        tensors |= {key: shards.local(self.state[key]) for key in layout.tensors}
+        inputs = tuple(
+            (key, Spec(t.dtype, Extent.ELEMENT if key == GRAD or t.ndim else Extent.TENSOR))
+            for key, t in self.inputs.items()
+        )
+        program = _program(Form.of(self.rule), layout, weight.dtype, inputs, out is not None)
+        backend = runner.choose(program, weight.device, all(map(_addressable, tensors.values())))
+        groups = shards.process_groups(self.param) if program.rescaled else ()
+        job = Job(tensors, self.step, tuple(self.rule.coefficients.values()))
+        return Order(Route(program, weight.device, backend, groups), job)
+
+
+class Route(NamedTuple):
+    """What the jobs of one batch have in common."""
+
+    program: Program
+    device: torch.device
+    backend: Backend
+    process_groups: tuple[Any, ...]
+    """The groups across which the jobs share their scales."""
+
+    def batch(self, jobs: list[Job], send: Any) -> Batch:
+        return Batch(self.program, self.device, jobs, bool(self.process_groups), send)
+
+
+class Order(NamedTuple):
+    route: Route
+    job: Job
+
+    def misfits(self) -> list[str]:
+        """The tensors that a fused kernel cannot walk in the weight's dense order."""
+        tensors, keys = self.job.tensors, self.route.program.keys(Extent.ELEMENT)
+        fused = self.route.backend.fused
+        return [
+            key for key in keys if fused and not pieces.dense_like(tensors[key], tensors[WEIGHT])
+        ]
+
+
+def _addressable(tensor: Tensor) -> bool:
+    """Whether a tensor's elements are simply in memory, as a subclass's need not be."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def check_grad(param: Tensor, grad: Tensor) -> None:
+    if grad.layout != torch.strided:
+        raise RuntimeError(
+            "lowprec_optim does not support sparse gradients. Use torch.optim.SparseAdam."
+        )
+    if grad.shape != param.shape or grad.device != param.device or not grad.is_floating_point():
+        raise RuntimeError(
+            f"A gradient ({list(grad.shape)}, {grad.dtype}, on {grad.device}) does not fit its "
+            f"parameter ({list(param.shape)}, {param.dtype}, on {param.device})."
+        )

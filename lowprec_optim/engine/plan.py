@@ -1,0 +1,201 @@
+"""Sorting the parameters of a step into launches, and reusing those while nothing changes.
+
+Sorting costs more than the kernel does on a small tensor. So a plan keeps its tables, with a
+signature of everything that went into them. It holds no parameter, gradient or state, so it keeps
+no memory alive, and it uses no address that the signature has not just confirmed.
+"""
+
+import ctypes
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..backends.program import GRAD, GRAD_FACTOR, Form, Launch
+from ..backends.runner import Runner
+from ..backends.table import SETTING
+from ..formats.layout import Layout
+from ..formats.options import Options, layout_of
+from ..rules.base import Algorithm, Buffer, Progress, Rule
+from ..state import building, settings
+from ..state.entry import STEP, Entry
+from ..state.stamp import STAMP, TEMPLATE_BIT
+from ..tensors import shards
+from ..transaction import Transaction, Work, Write
+from .member import Member, Order, Route, check_grad
+from .request import Request
+from .solo import Solo
+
+
+class _Kind(NamedTuple):
+    """Parameters that get the same rule at the same step."""
+
+    group: int
+    algorithm: Algorithm
+    layout: Layout
+    fresh: bool
+
+
+class _Unit(NamedTuple):
+    """Some parameters, by their places, and the fused launch that steps them. Else one alone."""
+
+    places: list[int]
+    process_groups: tuple[Any, ...]
+    launch: Any = None
+    device: Any = None
+
+
+class Plan:
+    def __init__(self, request: Request, runner: Runner) -> None:
+        """Check everything, build the state that is missing and compile. Changes nothing."""
+        self._runner, self._signature = runner, None
+        self._buffers: dict[tuple[int, int], tuple[Buffer, ...]] = {}
+        groups = [index for index, size in enumerate(request.sizes) for _ in range(size)]
+        kinds: dict[_Kind, int] = {}
+        self._kind_at = [
+            kinds.setdefault(self._admit(request, place, group), len(kinds))
+            for place, group in enumerate(compress(groups, request.stepping))
+        ]
+        self._kinds = list(kinds)
+        self._counts = [ctypes.c_int64.from_address(s[STEP].data_ptr()) for s in request.states]
+        self._choose_rules(request)
+        self._forms = {kind: Form.of(rule) for (kind, _), rule in self._rules.items()}
+        self._units = self._sort(request)
+        pairs = zip(request.states, self._kind_at, strict=True)
+        keys = [(key, state, self._kinds[kind].layout) for state, kind in pairs for key in state]
+        self._ours = [key == STEP or key in layout.tensors for key, _, layout in keys]
+        owned = [state[key] for key, state, _ in compress(keys, self._ours)]
+        self._sized = [bool(tensor.ndim) for tensor in owned]
+        request.written = list(map(shards.local, request.params + owned))
+        alike = all(map(shards.same_sharding, request.grads, request.params))
+        if alike and not request.rebuilt and (survey := self._survey(request)):
+            self._signature = survey[0]
+
+    def _admit(self, request: Request, place: int, index: int) -> _Kind:
+        store, param, group = request.store, request.params[place], request.groups[index]
+        algorithm, fresh = store.algorithm_of(group), False
+        settings.check_param(param, algorithm, type(store.optimizer).__name__, RuntimeError)
+        check_grad(param, request.grads[place])
+        buffers = self._buffers[index, param.ndim] = algorithm.buffers_of(group, param.ndim)
+        layout = layout_of(buffers, Options.of(group), param.dtype)
+        if not building.is_ready(request.states[place] or {}, layout, param):
+            entry = store.entry(param, group) or Entry(0, template=bool(group["lr"] == 0))
+            request.states[place] = request.rebuilt[place] = store.build(param, group, entry)
+            fresh = not entry.moments
+        return _Kind(index, algorithm, layout, fresh)
+
+    def _choose_rules(self, request: Request) -> None:
+        self._steps = [count.value + 1 for count in self._counts]
+        self._keys = list(zip(self._kind_at, self._steps, strict=True))
+        self._rules: dict[tuple[int, int], Rule] = {}
+        for kind, step in dict.fromkeys(self._keys):
+            group, algorithm, layout, fresh = self._kinds[kind]
+            progress = Progress(step, fresh, layout.resolution)
+            self._rules[kind, step] = algorithm.rule(request.groups[group], progress)
+
+    def _member(self, request: Request, place: int) -> Member:
+        group, algorithm, layout, _ = self._kinds[self._kind_at[place]]
+        own = request.params[place], request.inputs(place), request.states[place]
+        rule = self._rules[self._keys[place]]
+        return Member(*own, request.groups[group], algorithm, layout, self._steps[place], rule)
+
+    def _sort(self, request: Request) -> list[_Unit]:
+        """Units in an order that all ranks share, since their peaks are exchanged in it."""
+        units, routes = [], dict[Route, dict[int, Order]]()
+        for place in range(len(request.params)):
+            if (member := self._member(request, place)).algorithm.whole:
+                units.append(_Unit([place], ()))
+            else:
+                order = member.order(self._runner)
+                routes.setdefault(order.route, {})[place] = order
+        for route, orders in routes.items():
+            groups = route.process_groups
+            alone = {place for place, order in orders.items() if order.misfits()}
+            if not route.backend.fused or (alone and groups):
+                alone = set(orders)
+            units += (_Unit([place], groups) for place in sorted(alone))
+            if together := [place for place in orders if place not in alone]:
+                batch = route.batch([orders[place].job for place in together], request.send)
+                units.append(_Unit(together, groups, route.backend.launch(batch), route.device))
+        return units
+
+    def _survey(self, request: Request) -> tuple[Any, ...] | None:
+        try:
+            return request.survey(self._ours, self._sized)
+        except (TypeError, RuntimeError):
+            return None  # Something has no address. A new plan deals with it, or says what it is.
+
+    def matches(self, request: Request) -> bool:
+        """Whether this plan can take the step. If so, it is now ready to."""
+        survey = self._survey(request) if self._signature else None
+        if survey is None or survey[0] != self._signature:
+            return False
+        for (index, rank), buffers in self._buffers.items():
+            group = request.groups[index]
+            if request.store.algorithm_of(group).buffers_of(group, rank) != buffers:
+                return False
+        self._choose_rules(request)
+        if any(step <= 2 or Form.of(r) != self._forms[k] for (k, step), r in self._rules.items()):
+            return False
+        _, grads, request.written = survey
+        addresses = None
+        for places, _, launch, device in self._units:
+            if launch:
+                if addresses is None:
+                    addresses = np.array(list(map(Tensor.data_ptr, grads)), dtype=np.int64)
+                keys = list(map(self._keys.__getitem__, places))
+                distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+                cells = {GRAD: addresses[places], SETTING: list(map(distinct.__getitem__, keys))}
+                if request.has_factor:
+                    cells[GRAD_FACTOR] = request.factor_on(device).data_ptr()
+                numbers = [(k[1], tuple(self._rules[k].coefficients.values())) for k in distinct]
+                launch.table.bind(cells, numbers)
+        return True
+
+    def transaction(self, request: Request) -> Transaction:
+        """The step. Parameters that need temporaries go first, the largest first, so that running
+        out of memory happens before anything has changed.
+        """
+        started: dict[int, Launch] = {}
+
+        def start(numbers: Sequence[int]) -> Work:
+            counting, work = list[Any](), list[Any]()
+            for number in numbers:
+                places, groups, launch, _ = self._units[number]
+                if launch:
+                    work += launch.start()
+                else:
+                    member = self._member(request, places[0])
+                    launch, first = Solo(member, self._runner, request.send).start()
+                    work += first
+                counting += self._counting(request, places)
+                work += [Write(started.__setitem__, number, launch)] if groups else launch.finish()
+            return counting + work
+
+        def finish() -> Work:
+            waiting = [(started[n], self._units[n].process_groups) for n in sorted(started)]
+            agreement = shards.agreement([(launch.peaks, groups) for launch, groups in waiting])
+            return [*agreement, *(launch.finish for launch, _ in waiting)]
+
+        torch.autograd.graph.increment_version(request.written)
+        alone = [number for number, unit in enumerate(self._units) if not unit.launch]
+        alone.sort(key=lambda number: -request.params[self._units[number].places[0]].numel())
+        fused = [number for number, unit in enumerate(self._units) if unit.launch]
+        return Transaction([partial(start, each) for each in (*zip(alone), fused) if each], finish)
+
+    def _counting(self, request: Request, places: Sequence[int]) -> list[Write]:
+        """The writes that record that some parameters have stepped."""
+        counts, steps = (map(each.__getitem__, places) for each in (self._counts, self._steps))
+        writes = [Write(deque, map(setattr, counts, repeat("value"), steps), 0)]
+        if request.rebuilt:
+            new = {request.params[p]: request.rebuilt[p] for p in places if p in request.rebuilt}
+            writes.append(Write(request.store.state.update, new))
+        if any(step == 2 for _, step in self._rules):
+            states = (request.states[place] for place in places if self._steps[place] == 2)
+            writes += (Write(s[STAMP].bitwise_and_, ~TEMPLATE_BIT) for s in states if STAMP in s)
+        return writes

@@ -1,0 +1,54 @@
+"""Stepping any of an optimizer's parameters."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..backends.runner import Runner
+from ..state.store import Store
+from .plan import Plan
+from .request import Request, Selection
+
+
+def _rounds(selection: Selection) -> Iterator[Selection]:
+    """A parameter that is listed twice steps twice, as in torch."""
+    yield [(group, list({id(p): p for p in params}.values())) for group, params in selection]
+    for group, params in selection:
+        if len(set(map(id, params))) < len(params):
+            for param in (Counter(params) - Counter(set(params))).elements():
+                yield [(group, [param])]
+
+
+class Stepper:
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self._plans: dict[int, Plan] = {}
+        """The last plan of each selection, under the `id` of its first parameter."""
+
+    @torch.no_grad()
+    def step(self, store: Store, selection: Selection, grad_factor: Tensor | None = None) -> None:
+        """Step those of some parameters that have gradients, times a 0-dim `grad_factor`."""
+        first = next((param for _, params in selection for param in params), None)
+        if first is None:
+            return
+        with store.ledger.lock:
+            request = Request(store, selection, grad_factor)
+            if (plan := self._plans.get(id(first))) and plan.matches(request):
+                return self._run(plan, request)
+            if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
+                self._plans.clear()  # Most are of parameters that have been replaced.
+            for each in _rounds(selection):
+                request = Request(store, each, grad_factor)
+                plan = self._plans[id(first)] = Plan(request, self.runner)
+                self._run(plan, request)
+
+    @staticmethod
+    def _run(plan: Plan, request: Request) -> None:
+        ledger, transaction = request.store.ledger, plan.transaction(request)
+        try:
+            ledger.step = transaction
+            transaction.run()
+        finally:
+            ledger.step = transaction or None

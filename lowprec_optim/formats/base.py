@@ -1,0 +1,139 @@
+"""What every format has in common.
+
+A moment's *value* is the moment, or its root in a format that keeps roots. A buffer holds values
+times a factor, such that `moment = stored / scale`, or `stored**2 / scale` for a root.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..rules.base import Buffer, Role
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+
+Tensors = Mapping[str, Tensor]
+"""Tensors under their keys in a parameter's state."""
+
+
+def compute_dtype(weight_dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if weight_dtype == torch.float64 else torch.float32
+
+
+class Extent(Enum):
+    """What a tensor has one number for."""
+
+    ELEMENT = auto()
+    TENSOR = auto()
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    extent: Extent = Extent.ELEMENT
+
+
+class Range(NamedTuple):
+    """The stored sizes that a format can hold."""
+
+    floor: float
+    normal: float
+    """The smallest with full precision."""
+    limit: float
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Range":
+        info = torch.finfo(dtype)
+        return cls(info.smallest_normal * info.eps, info.smallest_normal, info.max)
+
+    @property
+    def short(self) -> bool:
+        """Whether the moments of one tensor can well span more than this."""
+        return self.limit < 2.0**64
+
+
+class Ops(Protocol):
+    """What encoding needs from a backend."""
+
+    def phase(self, stream: int) -> Tensor:
+        """Each element's dither."""
+
+    def shift(self, fmt: "Format", value: Tensor) -> Tensor:
+        """The exponent of the factor to store values with, which follows their finite peak."""
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """How one moment of one parameter is stored."""
+
+    buffer: Buffer
+    dtype: torch.dtype
+    root: bool = False
+
+    shows_scale: ClassVar[bool] = True
+    """Whether the state dict has a `SCALE_VALUE` for it, which a load keeps until the next step."""
+
+    @cached_property
+    def key(self) -> str:
+        return self.buffer.name + "_root" * self.root
+
+    @cached_property
+    def scale_key(self) -> str:
+        return f"{self.buffer.name}_scale"
+
+    @cached_property
+    def tensors(self) -> dict[str, Spec]:
+        """What it keeps in the state, beside the scale."""
+        return {self.key: Spec(self.dtype)}
+
+    @property
+    def name(self) -> str:
+        return FLOATS[self.dtype]
+
+    @property
+    def range(self) -> Range:
+        return Range.of(self.dtype)
+
+    @property
+    def resolution(self) -> float:
+        """The relative spacing of stored values, or 0 if they are kept as computed."""
+        return 0.0
+
+    def narrows(self, saved: torch.dtype) -> bool:
+        """Whether a buffer that was saved in a dtype lost something by being cast to this one."""
+        chosen = self.buffer.role is not Role.FACTOR
+        return chosen and self.dtype != saved and self.dtype.itemsize <= saved.itemsize
+
+    def read(self, tensors: Tensors) -> Tensor:
+        """The stored values, as floats."""
+        return tensors[self.key]
+
+    def unit(self, scale: Tensor) -> Tensor:
+        """The value of a stored 1. A scale <= 0 means unscaled."""
+        scale = torch.where(scale > 0, scale, 1.0)
+        return 1.0 / (scale.sqrt() if self.root else scale)
+
+    def to_value(self, moment: Tensor) -> Tensor:
+        return moment.sqrt() if self.root else moment
+
+    def to_moment(self, value: Tensor) -> Tensor:
+        return value * value if self.root else value
+
+    def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+        unit = self.unit(tensors[self.scale_key].to(dtype))
+        return self.to_moment(self.read(tensors).to(dtype) * unit)
+
+    @abstractmethod
+    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        """New contents for its `tensors`, and its scale unless that is 1."""

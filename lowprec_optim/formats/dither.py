@@ -1,0 +1,83 @@
+"""Unbiased rounding to fewer bits, with no random state.
+
+Each element has a 32-bit phase, `index * INDEX_STRIDE + step * GOLDEN + hash`. The top bits of
+the phase are added below the last kept bit, and the sum is cut off. The golden-ratio walk over
+steps covers the unit interval more evenly than random numbers do. The hash restarts the walk now
+and then, so that it cannot resonate with gradients that repeat.
+"""
+
+import struct
+from functools import lru_cache
+
+import torch
+import xxhash
+from torch import Tensor
+
+from .bits import INFINITY, MAGNITUDE, QUIET_NAN, SIGN, from_bits, shift_right, to_bits, wrap
+
+GOLDEN = 0x9E3779B9
+INDEX_STRIDE = wrap(0xC13FA9A9)
+NEAREST = SIGN
+"""The phase that rounds to nearest."""
+
+WEIGHT_STREAM = 0
+MOMENT_STREAM = 1
+"""An element's moments share one phase: errors that lean the same way cancel in their ratio."""
+SHIFT_STREAM = 2
+"""For rounding a moment again at another scale. The same phase twice would be biased."""
+STREAMS = 3
+
+_FP16_NORMAL = 2.0**-14
+DROPPED = {torch.float16: 13, torch.bfloat16: 16}
+
+
+@lru_cache(maxsize=64)
+def offsets(step: int) -> tuple[int, ...]:
+    """The part of the phase that all elements share at this step, for each stream."""
+    epochs = [step >> (6 if stream == WEIGHT_STREAM else 4) for stream in range(STREAMS)]
+    return tuple(
+        wrap(step * GOLDEN + xxhash.xxh32_intdigest(struct.pack("<q", epoch), seed=stream))
+        for stream, epoch in enumerate(epochs)
+    )
+
+
+def walk(index: Tensor) -> Tensor:
+    """The part of the phase that depends on the element. Linear in the int32 index."""
+    return index * INDEX_STRIDE
+
+
+def bound(value: Tensor, ceiling: float) -> Tensor:
+    """Make `value` safe to round: finite sizes end at `ceiling`, and a quiet NaN cannot carry."""
+    (limit,) = struct.unpack("<i", struct.pack("<f", ceiling))
+    bits = to_bits(value)
+    size = bits & MAGNITUDE
+    finite = size.clamp(max=limit) | (bits & SIGN)
+    return from_bits(torch.where(size < INFINITY, finite, bits & (SIGN | QUIET_NAN)))
+
+
+def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:
+    """The bits of `value` with noise added to the last `count`, ready to be cut off."""
+    noise: Tensor = shift_right(phase, 32 - count) & (2**count - 1)
+    return to_bits(value) + noise
+
+
+def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
+    """Clear the last `count` bits, rounding the size up in proportion to what they held."""
+    return from_bits(nudge(value, phase, count) & -(2**count))
+
+
+def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:
+    """`round_to` for values that are known to lie in the normal range of the dtype."""
+    return drop_bits(value, phase, DROPPED[dtype]).to(dtype)
+
+
+def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = True) -> Tensor:
+    """Round bounded fp32 values to fp16 or bf16. Representable ones come through unchanged."""
+    if dtype == torch.bfloat16:
+        return round_normal(value, phase, dtype)
+    # fp16's subnormals are evenly spaced. Lifted into its first binade, they lose the same
+    # 13 bits as any other value.
+    size = value.abs() if signed else value
+    lift = torch.where(size < _FP16_NORMAL, _FP16_NORMAL, 0.0).to(torch.float32)
+    size = drop_bits(size + lift, phase, DROPPED[dtype]) - lift
+    return (from_bits(to_bits(size) | (to_bits(value) & SIGN)) if signed else size).to(dtype)

@@ -1,0 +1,1 @@
+"""Exchanging state with other libraries."""

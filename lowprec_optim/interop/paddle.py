@@ -1,0 +1,261 @@
+"""Moving the state of Adam and AdamW between Paddle and here."""
+
+import difflib
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..checkpoint import live
+from ..checkpoint.atomic import PathLike
+from ..checkpoint.model import Checkpoint
+from ..errors import CheckpointError
+from ..formats import dither, weights
+from ..formats.base import HALVES, compute_dtype
+from ..formats.options import Options
+from ..rules import adam
+from ..rules.base import Group
+from ..state import checks, names
+from ..state.entry import Entry, Source
+from ..state.store import Store, store_of
+from ..tensors import shards
+from ..transaction import Write
+from . import paddle_files, paddle_steps
+from .paddle_files import MASTER_SUFFIX, MASTERS, POWERS, Accumulators
+from .paddle_names import paddle_names
+from .paddle_steps import Powers
+
+
+class _Place(NamedTuple):
+    """One of the optimizer's parameters, and how Paddle holds it."""
+
+    param: Tensor
+    group: Group
+    name: str
+    transposed: bool
+    shape: tuple[int, ...]
+
+    @property
+    def moments(self) -> list[str]:
+        return [buffer.name for buffer in adam.ALGORITHM.buffers_of(self.group, 0)]
+
+    def from_paddle(self, source: Source) -> Source:
+        if source.shape != self.shape:
+            raise CheckpointError(
+                f"{source.key!r} has the shape {list(source.shape)}, not {list(self.shape)}"
+                + (", the transpose of torch's Linear weight." if self.transposed else ".")
+            )
+        tensor = source.read()
+        return Source.of(
+            source.key, tensor.T if self.transposed else tensor.reshape(self.param.shape)
+        )
+
+    def to_paddle(self, tensor: Tensor) -> Any:
+        tensor = shards.whole(tensor).cpu()
+        return (tensor.T if self.transposed else tensor.reshape(self.shape)).numpy().copy()
+
+
+def _places(store: Store, model: nn.Module) -> list[_Place]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model should be a torch.nn.Module, not {type(model).__name__}.")
+    if set(map(store.algorithm_of, store.groups)) != {adam.ALGORITHM}:
+        raise CheckpointError(
+            f"Only Adam and AdamW exchange state with Paddle, not {type(store.optimizer).__name__}."
+        )
+    named: dict[Tensor, str] = {param: name for name, param in paddle_names(model)}
+    owners: dict[Tensor, tuple[nn.Module, str]] = {}
+    for module in model.modules():
+        for role, each in module.named_parameters(recurse=False):
+            owners.setdefault(each, (module, role))
+    places = []
+    for group in store.groups:
+        for param in group["params"]:
+            if param not in named:
+                raise ValueError(f"{store.name(param)!r} is not in the model.")
+            (module, role), shape = owners[param], tuple(param.shape)
+            transposed = isinstance(module, nn.Linear) and role == "weight"
+            if transposed:
+                shape = shape[::-1]
+            elif isinstance(module, nn.LayerNorm):
+                shape = (param.numel(),)
+            elif isinstance(module, nn.Bilinear) and role == "bias":
+                shape = (1, *shape)
+            places.append(_Place(param, group, named[param], transposed, shape))
+    return places
+
+
+def _match(places: list[_Place], own: list[str], saved: Mapping[str, object]) -> list[_Place]:
+    """The places under the names that the state uses: the optimizer's own, or else Paddle's."""
+    if saved.keys() <= set(own):
+        places = [place._replace(name=name) for place, name in zip(places, own, strict=True)]
+    known = {place.name for place in places}
+    for name in saved:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=3, cutoff=0)
+            raise CheckpointError(
+                f"The Paddle state has {name!r}, and the optimizer does not; the nearest are "
+                f"{nearest}. If Paddle named them otherwise, create the optimizer from "
+                "(name, parameter) pairs with Paddle's names."
+            )
+    for place in places:
+        if place.name not in saved and place.param.requires_grad:
+            raise CheckpointError(
+                f"The Paddle state has nothing for {place.name!r}. If Paddle never trained it, "
+                "set its requires_grad to False while loading."
+            )
+    return places
+
+
+def _entry(place: _Place, saved: Accumulators) -> Entry:
+    wanted = place.moments
+    if ("moment2_max" in wanted) != ("moment2_max" in saved.moments):
+        amsgrad = "moment2_max" in saved.moments
+        raise CheckpointError(
+            f"The Paddle state has {'a' if amsgrad else 'no'} "
+            f"{names.flat_key(place.name, 'moment2_max')!r}: create the optimizer with "
+            f"amsgrad={amsgrad}."
+        )
+    entry = Entry(0)
+    for key in wanted:
+        if key not in saved.moments:
+            raise CheckpointError(f"{names.flat_key(place.name, key)!r} is missing.")
+        moment = saved.moments[key]
+        entry.moments[key] = replace(moment, sources={key: place.from_paddle(moment.source)})
+    return entry
+
+
+def _step(place: _Place, saved: Accumulators, powers_of: Callable[[float], Powers]) -> int | str:
+    """The step that a parameter's powers stand for, or why they do not tell."""
+    for kind in POWERS:
+        if kind not in saved.powers:
+            return f"{names.flat_key(place.name, kind)!r} is missing"
+        if saved.powers[kind].dtype in HALVES:
+            return f"{saved.powers[kind].key!r} has only 16 bits"
+    sources = [saved.powers[kind] for kind in POWERS]
+    powers = [checks.number(source.key, source.read()) for source in sources]
+    betas = tuple(map(float, place.group["betas"]))
+    if paddle_steps.exhausted(powers):
+        return f"{sources[1].key!r} has left fp32's range"
+    if (step := paddle_steps.step_of(powers, [powers_of(beta) for beta in betas])) is None:
+        return (
+            f"{sources[0].key!r} and {sources[1].key!r}, {powers[0]:.7g} and {powers[1]:.7g}, "
+            f"are not one power of betas={betas}; check that these are Paddle's"
+        )
+    return step
+
+
+def _settle_steps(found: list[int | str], given: int | None) -> list[int]:
+    unknown = [each for each in found if isinstance(each, str)]
+    if given is None:
+        if unknown:
+            raise CheckpointError(f"The step count is unknown: {unknown[0]}. Pass step= to set it.")
+        return [int(each) for each in found]
+    if unknown or given == max(map(int, found)):
+        return [given if isinstance(each, str) else each for each in found]
+    warnings.warn(
+        f"Using step={given}, though Paddle's state is of step {max(found)}.", stacklevel=3
+    )
+    return [given] * len(found)
+
+
+def _split_master(place: _Place, source: Source) -> tuple[Tensor, Tensor | None]:
+    """A master weight as the parameter and its extra bits will hold it."""
+    master = place.from_paddle(source).read()
+    low_dtype = Options.of(place.group).low_dtype(place.param.dtype)
+    if low_dtype is None:
+        return master.to(place.param.dtype), None
+    nearest = torch.tensor(dither.NEAREST, dtype=torch.int32, device=master.device)
+    return weights.narrow(master.float(), nearest, place.param.dtype, low_dtype)
+
+
+@torch.no_grad()
+def load_paddle(
+    optimizer: torch.optim.Optimizer,
+    source: Mapping[str, Any] | PathLike,
+    model: nn.Module,
+    step: int | None = None,
+) -> None:
+    """Load the state of Paddle's Adam or AdamW: a .pdopt file, or the flat dict.
+
+    Paddle saves no hyperparameters, so create `optimizer` with the same ones. Master weights, if
+    the state has them, are written into the model's parameters, as Paddle's next step would.
+
+    Args:
+        model: Gives the parameters Paddle's names, and tells which are Linear weights.
+        step: The number of steps taken, for when Paddle's powers of beta no longer tell.
+
+    Raises `CheckpointError`, and changes nothing, if the state does not fit beyond doubt.
+    """
+    store = store_of(optimizer)
+    places, own = _places(store, model), names.of_groups(store.groups)
+    step = None if step is None else checks.step("step", step)
+    saved = paddle_files.parse(
+        source if isinstance(source, Mapping) else paddle_files.unpickle(source)
+    )
+    places = _match(places, own, saved)
+    present = [place for place in places if place.name in saved]
+    entries = {place.name: _entry(place, saved[place.name]) for place in present}
+    powers_of = cache(Powers)
+    steps = _settle_steps([_step(place, saved[place.name], powers_of) for place in present], step)
+    masters, rounded = [], []
+    for place, count in zip(present, steps, strict=True):
+        entries[place.name].step = count
+        if master := saved[place.name].master:
+            weight, low = _split_master(place, master)
+            masters.append((place.param, weight))
+            if low is not None:
+                entries[place.name].low = Source.of(master.key, low)
+            elif not torch.equal(weight.to(master.dtype), place.from_paddle(master).read()):
+                rounded.append(place.name)
+    if rounded:
+        warnings.warn(
+            f"Paddle's master weights of {len(rounded)} parameters, such as {rounded[0]!r}, are "
+            "rounded to 16 bits. To keep them, use bf16 weights with extra_weight_bits=16, or "
+            "fp32 weights.",
+            stacklevel=3,
+        )
+    positions = iter(range(len(places)))
+    groups = [{**g, "params": [next(positions) for _ in g["params"]]} for g in store.groups]
+    own = [place.name for place in places]
+    checkpoint = Checkpoint(
+        groups, [adam.ALGORITHM] * len(groups), own, list(map(entries.get, own))
+    )
+    writes = live.prepare(store, checkpoint)
+    for param, weight in masters:
+        writes.append(Write(shards.local(param).copy_, shards.part_like(weight, param)))
+    live.install(store, writes)
+
+
+@torch.no_grad()
+def to_paddle_state_dict(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
+    """The flat dict of Paddle's Adam or AdamW, as numpy arrays with the moments decoded.
+
+    Pickled with protocol 4 it is a .pdopt file. 16-bit parameters come with master weights, for
+    Paddle's `multi_precision=True`.
+    """
+    store = store_of(optimizer)
+    places, powers_of = _places(store, model), cache(Powers)
+    flat: dict[str, Any] = {}
+    for place, entry in zip(places, live.checkpoint_of(store).entries, strict=True):
+        param, name, dtype = place.param, place.name, compute_dtype(place.param.dtype)
+        if entry is None and not param.requires_grad:
+            continue
+        # Paddle refuses a state that lacks a parameter, so one that has not stepped gets zeros.
+        entry = entry or Entry(0)
+        if param.dtype in HALVES:
+            low = entry.low and shards.whole(entry.low.read())
+            master = weights.widen(shards.whole(param.detach()), low)
+            name += MASTER_SUFFIX
+            flat.setdefault(MASTERS, {})[place.name] = (name, place.to_paddle(master))
+        for key in place.moments:
+            moment = entry.moments.get(key)
+            value = moment.read().decode(dtype) if moment else torch.zeros_like(param, dtype=dtype)
+            flat[names.flat_key(name, key)] = place.to_paddle(value)
+        for key, beta in zip(POWERS, place.group["betas"], strict=True):
+            power = [powers_of(float(beta)).after(entry.step)]
+            flat[names.flat_key(name, key)] = torch.tensor(power, dtype=dtype, device="cpu").numpy()
+    return flat

@@ -1,0 +1,1 @@
+"""One parameter's state, and the store that holds an optimizer's."""

@@ -1,0 +1,130 @@
+"""Param group settings: from the constructor, the environment and checkpoints."""
+
+import copy
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats.base import FLOATS
+from ..formats.options import OPTIONS, Options, parse_option
+from ..rules.base import Algorithm, Group
+from ..tensors import shards
+
+MomentDtype = str | torch.dtype | None
+Storage = tuple[MomentDtype, str | None, int | None]
+"""The storage options, as a constructor got them."""
+
+VARIABLE = "LOWPREC_MOMENT_DTYPE"
+PADDLE_VARIABLE = "xpu_adamw_moment_dtype"
+
+_UNSUPPORTED = ("differentiable", "capturable")
+_NOT_LOADED = ("params", "foreach", "fused", *_UNSUPPORTED)
+
+
+def stock_defaults(stock: type[torch.optim.Optimizer], **arguments: Any) -> dict[str, Any]:
+    """The defaults that torch's class makes of these arguments, after its own checks of them."""
+    check_supported(arguments)
+    ignored: dict[str, Any] = {
+        key: arguments.pop(key) for key in ("foreach", "fused") if key in arguments
+    }
+    return {**stock([torch.empty(0, 0, device="cpu")], **arguments).defaults, **ignored}
+
+
+def check_range(what: str, value: float | Tensor, most: float = math.inf) -> None:
+    """torch's check of a hyperparameter, for the classes that torch does not have."""
+    if isinstance(value, Tensor) and value.numel() != 1:
+        raise ValueError(f"A Tensor as the {what} must be 1-element")
+    if not 0 <= value <= most:
+        raise ValueError(f"Invalid {what}: {value}")
+
+
+def storage_defaults(given: Storage, variables: Sequence[str]) -> dict[str, Any]:
+    options = Options.of(dict(zip(OPTIONS, given, strict=True)))._asdict()
+    for variable in variables:
+        if options["moment_dtype"] is None and (value := os.environ.get(variable, "").strip()):
+            options["moment_dtype"] = parse_option("moment_dtype", value, source=variable)
+    return options
+
+
+def check_supported(group: Group) -> None:
+    for key in _UNSUPPORTED:
+        if group.get(key):
+            raise ValueError(
+                f"lowprec_optim does not support {key}=True. Use torch's optimizer for that."
+            )
+    if "backend" in group:
+        raise ValueError("backend is an argument of the optimizer, not of a param group.")
+
+
+def check_param(
+    param: Tensor, algorithm: Algorithm, optimizer: str, error: type[Exception] = ValueError
+) -> None:
+    flat = getattr(param, "_fsdp_flattened", False)
+    if algorithm.whole and (flat or shards.process_groups(param)):
+        raise ValueError(
+            f"{algorithm.name} needs each tensor whole, and does not support "
+            "sharded parameters. Use it with DDP, or use an element-wise optimizer."
+        )
+    if param.dtype not in FLOATS:
+        kind = "complex" if param.is_complex() else param.dtype
+        raise error(
+            f"lowprec_optim's {optimizer} does not support {kind} parameters, only fp32, bf16, "
+            "fp16 and fp64."
+        )
+
+
+def complete(group: dict[str, Any], defaults: Group, algorithm: Algorithm, optimizer: str) -> None:
+    """Check a new group, and give it its storage options in their canonical form."""
+    check_supported(group)
+    for option, value in Options.of(group)._asdict().items():
+        group[option] = defaults[option] if value is None else value
+    options = Options.of(group)
+    for param in group["params"]:
+        if param.requires_grad:
+            check_param(param, algorithm, optimizer)
+            options.low_dtype(param.dtype)
+
+
+def align_names(groups: Sequence[dict[str, Any]], new: dict[str, Any], borrowed: bool) -> None:
+    """As in torch, all groups have names or none has. An empty group may be either, and so may
+    a new group where the others' names were only `borrowed` from a checkpoint.
+    """
+    named = "param_names" in new
+    if not groups or named == ("param_names" in groups[0]):
+        return
+    unnamed = groups if named else [new]
+    if any(group["params"] for group in unnamed) and (named or not borrowed):
+        raise ValueError(
+            "all optimizer param groups should be with/without names. "
+            f"cannot add param group {'with' if named else 'without'} names to the optimizer"
+        )
+    first = sum(len(group["params"]) for group in groups)
+    for group in unnamed:
+        group["param_names"] = [f"param_{first + i}" for i in range(len(group["params"]))]
+
+
+def merge(
+    own: Group, saved: Group, defaults: Group, adopted: Group
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A group after a load, and which of its settings it then has only by adoption.
+
+    `adopted` is what the last load returned. Such a setting still counts as unset.
+    """
+    merged = {key: own[key] for key in own if key in defaults or key in _NOT_LOADED}
+    merged |= {key: copy.deepcopy(value) for key, value in saved.items() if key not in _NOT_LOADED}
+    merged.pop("backend", None)
+    for key, default in defaults.items():
+        if isinstance(default, tuple) and isinstance(merged.get(key), list):
+            merged[key] = tuple(merged[key])  # Some savers turn tuples into lists.
+    candidates = {**Options.of(saved)._asdict(), "param_names": merged.pop("param_names", None)}
+    adopting = {}
+    for key, value in candidates.items():
+        if own.get(key) is not None and own[key] != adopted.get(key):
+            merged[key] = own[key]
+        elif value is not None or key in OPTIONS:
+            merged[key] = adopting[key] = value
+    return merged, adopting

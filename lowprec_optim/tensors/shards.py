@@ -1,0 +1,114 @@
+"""Sharded tensors. Everything here passes plain tensors through."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..transaction import Transaction, Work, Write
+
+PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_dtensor(tensor: object) -> bool:
+    # The module is slow to import, and no DTensor exists before someone has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part. Not a copy."""
+    part: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return part
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. A collective, if it is sharded."""
+    gathered: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
+    return gathered
+
+
+def process_groups(tensor: Any) -> tuple[Any, ...]:
+    """One process group for each mesh dimension that the tensor is split along."""
+    if not is_dtensor(tensor) or tensor.device_mesh.get_coordinate() is None:
+        return ()
+    mesh = tensor.device_mesh
+    return tuple(
+        mesh.get_group(dim)
+        for dim, placement in enumerate(tensor.placements)
+        if not placement.is_replicate() and mesh.size(dim) > 1
+    )
+
+
+def mesh_groups(tensor: Any) -> list[Any]:
+    """One process group for each dimension of a sharded tensor's mesh, replicated ones too."""
+    mesh = tensor.device_mesh
+    return [mesh.get_group(dim) for dim in range(mesh.ndim) if mesh.size(dim) > 1]
+
+
+def same_sharding(a: Any, b: Any) -> bool:
+    if not (is_dtensor(a) and is_dtensor(b)):
+        return is_dtensor(a) == is_dtensor(b)
+    return bool(a.placements == b.placements and a.device_mesh == b.device_mesh)
+
+
+def part_like(tensor: Any, model: Any) -> Tensor:
+    """The part of `tensor` that matches this rank's part of `model`."""
+    if same_sharding(tensor, model):
+        return local(tensor)
+    if not is_dtensor(model):
+        return whole(tensor)
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = model.device_mesh, model.placements
+    if is_dtensor(tensor) and tensor.device_mesh == mesh:
+        return local(tensor.redistribute(mesh, placements))
+    return local(distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None))
+
+
+def wrap_like(part: Tensor, model: Any) -> Tensor:
+    """The tensor, sharded as `model` is, of which this rank holds `part`."""
+    if not is_dtensor(model):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(
+        part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def _device_for(group: Any, device: torch.device) -> torch.device:
+    """A device that a group can reduce on. Offloaded shards may have a group for the GPU only."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return device if device.type in kinds else torch.device(kinds[0])
+
+
+def agreement(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> Work:
+    """Work that replaces finite peaks by their maximum over their process groups."""
+    shared: dict[Any, list[Tensor]] = {}
+    for tensor, groups in peaks:
+        for group in groups:
+            shared.setdefault(group, []).append(tensor)
+    return [partial(_all_reduce, *each) for each in shared.items()]
+
+
+def _all_reduce(group: Any, tensors: Sequence[Tensor]) -> Work:
+    device = _device_for(group, tensors[0].device)
+    own = torch.cat([tensor.flatten().to(device) for tensor in tensors])
+    merged = own.clone()
+
+    def share() -> Work:
+        # A collective that failed may have left anything, so no peak ends below this rank's own.
+        parts = own.fmax(merged).split([tensor.numel() for tensor in tensors])
+        return [Write(t.copy_, part.view_as(t)) for t, part in zip(tensors, parts, strict=True)]
+
+    return [Write(dist.all_reduce, merged, dist.ReduceOp.MAX, group=group), share]
+
+
+def agree_on_peaks(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
+    """Carry out `agreement` now."""
+    Transaction([], partial(agreement, peaks)).finish()

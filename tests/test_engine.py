@@ -1,0 +1,221 @@
+"""A step is whole whatever interrupts it, and takes any parameters with any algorithms."""
+
+import copy
+import faulthandler
+import signal
+import sys
+from typing import ClassVar
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowprec_optim as lp
+from lowprec_optim.optimizers.base import Optimizer
+from lowprec_optim.rules import adam, muon
+from lowprec_optim.tensors import pieces
+
+from .family import BY_NAME, every_optimizer
+from .helpers import ROOT, assert_same, error, params_of, randn, snapshot, step, train, weights
+
+SOURCE = str(ROOT / "lowprec_optim")
+
+
+@pytest.fixture
+def compiled(target):
+    if target.device == "xla" or target == ("triton", "cpu"):
+        pytest.skip("XLA defers its work, and Triton's interpreter is itself Python")
+    return target
+
+
+def two_tensors(name, target, steps):
+    """About to take a step that changes every scale. One gradient is in another layout."""
+    options = {**BY_NAME[name].options, "moment_dtype": "fp16"}
+    opt = train(target.build(BY_NAME[name].cls, randn([(6, 5), (4, 4)]), **options), steps)
+    for p in params_of(opt):
+        p.grad = 1e6 * randn([p.shape[::-1]])[0].T.to(p.device)
+    params_of(opt)[1].grad = params_of(opt)[1].grad.contiguous()
+    return opt
+
+
+def interrupted(opt, at, handler):
+    """Step, calling a handler before one line of the library, as a signal would."""
+    lines = 0
+
+    def trace(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        if event == "line" and lines == at:
+            handler()
+        return trace if frame.f_code.co_filename.startswith(SOURCE) else None
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        opt.step()
+    finally:
+        sys.settrace(previous)
+    return lines
+
+
+def is_one_of(found, *candidates):
+    for index, candidate in enumerate(candidates):
+        try:
+            assert_same(found, candidate)
+        except AssertionError:
+            continue
+        return index
+    raise AssertionError("The state is neither that before the step nor that after it.")
+
+
+@pytest.mark.parametrize(("name", "steps"), [("AdamW", 0), ("AdamW", 4), ("Adafactor", 2)])
+@pytest.mark.parametrize("stops", [False, True], ids=["returns", "raises"])
+def test_a_handler_at_any_line_sees_a_whole_step(compiled, name, steps, stops, monkeypatch):
+    monkeypatch.setattr(pieces, "limit", lambda _: 20)
+    opt = two_tensors(name, compiled, steps)
+    before = snapshot(opt)
+    opt.step()
+    after, outcomes = snapshot(opt), set()
+    lines = interrupted(two_tensors(name, compiled, steps), None, None)
+    for line in [*range(1, lines, lines // 25), *range(lines - 60, lines - 10, 3)]:
+        opt = two_tensors(name, compiled, steps)
+
+        def handler(opt=opt):
+            if stops:
+                raise KeyboardInterrupt
+            outcomes.add(is_one_of(snapshot(opt), before, after))
+
+        if stops:
+            with pytest.raises(KeyboardInterrupt):
+                interrupted(opt, line, handler)
+            outcomes.add(is_one_of(opt, before, after))
+        else:
+            interrupted(opt, line, handler)
+            assert_same(opt, after)
+    assert outcomes == {0, 1}
+
+
+def test_real_signals_save_files_that_resume(compiled, tmp_path):
+    def build():
+        return compiled.build(lp.AdamW, randn([(50_000,), (9,)]), moment_dtype="fp16")
+
+    def grads(number):
+        return [g * 100.0 ** (number % 3) for g in randn([(50_000,), (9,)], number)]
+
+    def save(*_):
+        lp.save(opt, path := tmp_path / str(len(saved)))
+        saved.append(path)
+        signal.setitimer(signal.ITIMER_REAL, 7e-4)
+
+    opt, states, saved = build(), [], []
+    for number in range(30):
+        step(opt, grads(number))
+        states.append(snapshot(opt))
+    opt = build()
+    step(opt, grads(0))
+    previous = signal.signal(signal.SIGALRM, save)
+    try:
+        save()
+        for number in range(1, 30):
+            step(opt, grads(number))
+    finally:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert_same(opt, states[-1])
+    assert len(saved) > 5
+    for path in saved:
+        lp.load(opt, path)
+        assert_same(opt, states[opt.state[params_of(opt)[0]]["step"] - 1], ["state"])
+
+
+def test_a_step_leaves_native_signal_handlers_in_place(tmp_path):
+    previous = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with open(tmp_path / "dump", "wb") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        train(lp.SGD([torch.ones(3, requires_grad=True)]), 1)
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, previous)
+    assert b"most recent call first" in (tmp_path / "dump").read_bytes()
+
+
+class MemoryLimit(TorchDispatchMode):
+    def __init__(self, elements):
+        super().__init__()
+        self.elements = elements
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        allocates = not (function._schema.is_mutable or function.is_view)
+        result = function(*args, **(kwargs or {}))
+        if allocates and torch.is_tensor(result) and result.numel() > self.elements:
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+
+@every_optimizer
+@pytest.mark.parametrize("steps", [0, 3])
+def test_running_out_of_memory_changes_nothing(case, compiled, steps):
+    shapes = [(4, 4), (30, 20), (5, 5)]
+    opt, expected = (
+        train(compiled.build(case.cls, randn(shapes), **case.options, moment_dtype="fp16"), steps)
+        for _ in "ab"
+    )
+    for each in (opt, expected):
+        for p in params_of(each):
+            p.grad = torch.ones(p.shape[::-1], device=p.device).T  # A kernel needs a copy.
+    with pytest.raises(torch.OutOfMemoryError), MemoryLimit(100):
+        opt.step()
+    assert_same(opt, expected)
+    opt.step()
+    expected.step()
+    assert_same(opt, expected)
+
+
+@every_optimizer
+def test_any_subset_steps_as_in_the_whole_and_with_a_factor(case, target):
+    opt, expected = (case.build(target, moment_dtype="fp16") for _ in "ab")
+    (group,), factor = opt.param_groups, torch.tensor(0.25)
+    for number in range(5):
+        grads = randn(case.shapes, number)
+        step(expected, [grad / 4 for grad in grads])
+        for p, grad in zip(params_of(opt), grads, strict=True):
+            p.grad = grad.to(p.device)
+        for subset in (group["params"][1::2], group["params"][::2]):
+            opt._stepper.step(opt._store, [(group, subset)], factor)
+    assert_same(opt, expected)
+
+
+class Mixed(Optimizer):
+    _fixed: ClassVar = {"decoupled_weight_decay": True}
+
+    def __init__(self, groups, backend):
+        super().__init__(groups, {}, ("fp16", None, None), backend)
+
+    @classmethod
+    def _algorithm_of(cls, group):
+        return muon.ALGORITHM if "ns_steps" in group else adam.ALGORITHM
+
+
+def test_one_optimizer_can_mix_algorithms(target, tmp_path):
+    def parts():
+        return [
+            target.build(cls, randn([(8, 6)]), moment_dtype="fp16") for cls in (lp.Muon, lp.AdamW)
+        ]
+
+    def mixed():
+        return Mixed([copy.copy(part.param_groups[0]) for part in parts()], target.backend)
+
+    opt, resumed, apart, start = mixed(), mixed(), parts(), weights(mixed())
+    for number in range(4):
+        grads = randn([(8, 6)] * 2, number)
+        step(opt, grads)
+        for part, grad in zip(apart, grads, strict=True):
+            step(part, [grad])
+    assert error(weights(opt) - start, torch.cat([weights(p) for p in apart]) - start) == 0
+    lp.save(opt, tmp_path / "f")
+    lp.load(resumed, tmp_path / "f")
+    assert_same(resumed, opt, ["state"])
+    assert str(lp.inspect(opt.state_dict())).count("Muon+Adam at step 4") == 1
+    with pytest.raises(lp.CheckpointError, match=r"Muon\+Adam cannot be loaded into AdamW"):
+        lp.load(apart[1], tmp_path / "f")
