@@ -1,4 +1,5 @@
 import os
+from collections import Counter, defaultdict
 
 import pytest
 import torch
@@ -15,9 +16,66 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# NUMBA_CACHE_DIR still comes first. Child processes inherit this.
+os.environ.setdefault(
+    "NUMBA_CACHE_LOCATOR_CLASSES",
+    "UserProvidedCacheLocator,tests.kernel_cache.Shared,InTreeCacheLocator",
+)
+
 # Tests that take `target` run once for each backend:device here.
 _DEFAULT = "torch:cpu,numba:cpu" + ",torch:cuda,triton:cuda" * torch.cuda.is_available()
 TARGETS = os.environ.get("TEST_TARGETS", _DEFAULT).split(",")
+
+# Triton's interpreter takes about 0.1 s to step one small tensor. There, --sample keeps only the
+# first case of these tests.
+SLOW_TO_INTERPRET = {
+    "test_16_extra_bits_are_exactly_the_fp32_weight",
+    "test_8_extra_bits_keep_24",
+    "test_centered_rmsprop_survives_nearly_constant_gradients",
+    "test_each_parameter_counts_its_own_steps",
+    "test_fp16_moments_move_the_weights_alike",
+    "test_gradients_as_wide_as_an_embedding_tables",
+    "test_idle_elements_stay_finite_without_eps",
+    "test_small_weight_decay_neither_stalls_nor_races",
+    "test_torchs_own_valid_inputs",
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        action="store_true",
+        help="run each test with every value of each parameter, but not with every combination",
+    )
+
+
+def sample(items):
+    """A few cases of one test that have, between them, every value of each parameter."""
+    if os.environ.get("TRITON_INTERPRET") == "1" and items[0].originalname in SLOW_TO_INTERPRET:
+        return items[:1]
+    values = {
+        item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in items
+    }
+    uses, chosen = Counter(), []
+    while True:
+        best = min(items, key=lambda item: sorted(uses[value] for value in values[item]))
+        if all(uses[value] for value in values[best]):
+            return chosen
+        uses.update(values[best])
+        chosen.append(best)
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sample"):
+        return
+    tests = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec"):
+            tests[item.parent, item.originalname].append(item)
+    dropped = {item for cases in tests.values() for item in set(cases) - set(sample(cases))}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(params=TARGETS)
