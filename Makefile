@@ -3,16 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/lowprec_optim
 
+# Without bytecode, every process would compile torch's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(CACHE)/xla/bin/python
 BENCH := PATH="$(CACHE)/bench/bin:$$PATH" $(CACHE)/bench/bin/python
 PYTEST := -m pytest -q -n 2
 ON_ANY_TARGET := $(patsubst %,tests/test_%.py,codec numerics scales weights)
-CORE := $(ON_ANY_TARGET) $(patsubst %,tests/test_%.py,files kernels load_errors options parity resume)
+# What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
+NOT_ON_OLDEST := xla distributed \
+	$(patsubst %,test_%.py,cli examples frameworks hf history launcher notebooks report*)
+# Each value of a test's parameters, but not each combination. `SAMPLE=` runs them all.
+SAMPLE ?= --sample
 
-.PHONY: demo demo-xla test test-triton test-xla lint test-wheel bench bench-xla quality xla-env bench-env
+.PHONY: demo demo-xla test test-triton test-xla test-oldest lint test-wheel test-pins
+.PHONY: bench bench-xla quality env xla-env bench-env
 
-demo: $(VENV)/.ready
+demo: $(VENV)/.demo-ready
 	$(BIN)/python -m examples.demo $(ARGS)
 
 demo-xla: xla-env
@@ -21,15 +29,19 @@ demo-xla: xla-env
 test: $(VENV)/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --dist loadfile $(ARGS)
 
-# The generic tests on the GPU kernel, in Triton's interpreter.
+# Every test that takes `target`, on the GPU kernel, in Triton's interpreter.
 test-triton: $(VENV)/.ready
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 TEST_TARGETS=triton:cpu \
-		$(BIN)/python $(PYTEST) -k triton -m "not long" tests/test_triton.py $(CORE) $(ARGS)
+		$(BIN)/python $(PYTEST) --dist worksteal $(SAMPLE) -k triton -m "not long" $(ARGS)
 
-# XLA itself, then the core on the oldest torch.
 test-xla: xla-env
-	OMP_NUM_THREADS=1 TEST_TARGETS=torch:xla $(XLA) $(PYTEST) tests/xla $(ON_ANY_TARGET) $(ARGS)
-	OMP_NUM_THREADS=1 $(XLA) $(PYTEST) tests/test_triton.py $(CORE) $(ARGS)
+	OMP_NUM_THREADS=1 TEST_TARGETS=torch:xla \
+		$(XLA) $(PYTEST) --dist worksteal $(SAMPLE) tests/xla $(ON_ANY_TARGET) $(ARGS)
+
+# The XLA environment has the oldest torch that we support.
+test-oldest: xla-env
+	OMP_NUM_THREADS=1 $(XLA) $(PYTEST) --dist worksteal $(SAMPLE) -m "not long" \
+		$(NOT_ON_OLDEST:%=--ignore-glob='tests/%') $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -38,7 +50,10 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports --no-logo
 
 test-wheel: $(VENV)/.ready
-	bash .ci/wheel $(BIN)/python
+	bash .ci/wheel $(BIN)/python $(abspath $(CACHE))/wheel
+
+test-pins: $(VENV)/.ready
+	bash .ci/pins $(BIN)/uv
 
 bench: bench-env
 	$(BENCH) -m benchmarks.speed $(ARGS)
@@ -50,7 +65,14 @@ quality: bench-env
 	$(BENCH) -m benchmarks.accuracy
 	$(BENCH) -m benchmarks.quality $(ARGS)
 
-$(VENV)/.ready: requirements-dev.txt pyproject.toml
+env: $(VENV)/.ready
+
+$(VENV)/.demo-ready: requirements.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -r requirements.txt
+	touch $@
+
+$(VENV)/.ready: requirements.txt requirements-dev.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q -r requirements-dev.txt -e .
 	touch $@
