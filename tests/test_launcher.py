@@ -37,7 +37,8 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
         opt = AdamW([p], fused=True)
         p.sum().backward()
         opt.step()
-        names = [n for n in dir(torch.optim) if "lowprec" in str(getattr(torch.optim, n))]
+        homes = {n: getattr(getattr(torch.optim, n), "__module__", "") for n in dir(torch.optim)}
+        names = [n for n, home in homes.items() if home.startswith("lowprec_optim")]
         dtype = str(opt.state[p]["moment1"].dtype)
         print(json.dumps([__name__, sys.argv, os.path.basename(sys.path[0]), names, dtype]))
         sys.exit(7)
