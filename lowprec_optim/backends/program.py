@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..formats import dither, weights
-from ..formats.base import Extent, Ops, Spec, Tensors, compute_dtype
+from ..formats.base import GRAD, Extent, Ops, Spec, Tensors, compute_dtype
 from ..formats.layout import LOW, Layout
 from ..formats.scaled16 import Scaled16
 from ..rules.base import Rule, Update
 from ..transaction import Work
 
-WEIGHT, GRAD, GRAD_FACTOR = "weight", "grad", "grad_factor"
+WEIGHT, GRAD_FACTOR = "weight", "grad_factor"
 
 
 class Form(NamedTuple):
@@ -92,9 +92,9 @@ class Program:
         phase = ops.phase(dither.WEIGHT_STREAM)
         weight, low = weights.narrow(master, phase, self.weight_dtype, self.layout.low)
         results = {WEIGHT: weight} if low is None else {WEIGHT: weight, LOW: low}
-        for fmt in self.layout.formats:
+        for fmt in self.layout.in_order:
             if fmt.key in values:
-                results |= fmt.encode(values[fmt.key], tensors, ops)
+                results |= fmt.encode(values[fmt.key], {**tensors, **results}, ops)
         return results
 
 

@@ -5,18 +5,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..formats import dither
+from ..formats import blocks, dither
 from .program import WEIGHT, Batch, Program
 
-SIZE, SETTING = "#size", "#setting"  # Unlike the key of any tensor.
+SIZE, ROW, SETTING = "#size", "#row", "#setting"  # Unlike the key of any tensor.
 
 Setting = tuple[int, tuple[float, ...]]
 """A step count, and the coefficients that go with it."""
 
 
 def columns(program: Program) -> dict[str, int]:
-    """The places in a job's row: each tensor's address, the number of elements, the setting."""
-    return {key: place for place, key in enumerate((*program.tensors, SIZE, SETTING))}
+    """The places in a job's row: each tensor's address, its size, its rows' length, its setting.
+
+    With blocks, the size counts a short one as whole, so that any tile has a simple place.
+    """
+    return {key: place for place, key in enumerate((*program.tensors, SIZE, ROW, SETTING))}
 
 
 class Table:
@@ -26,10 +29,15 @@ class Table:
 
     def __init__(self, batch: Batch) -> None:
         self.program, self.columns = batch.program, columns(batch.program)
-        rows = []
+        rows, self._elements = [], list[int]()
         for tensors, *_ in batch.jobs:
             addresses = [tensors[key].data_ptr() for key in batch.program.tensors]
-            rows.append([*addresses, tensors[WEIGHT].numel(), 0])
+            size = length = tensors[WEIGHT].numel()
+            if batch.program.layout.blocked and size:
+                count, length = blocks.rows(tensors[WEIGHT].shape)
+                size = count * blocks.per_row(length) * blocks.BLOCK
+            rows.append([*addresses, size, max(1, length), 0])
+            self._elements.append(tensors[WEIGHT].numel())
         self.rows = np.array(rows, dtype=np.int64)
         self.sizes = self.rows[:, self.columns[SIZE]]
         distinct: dict[Setting, int] = {}
@@ -60,7 +68,8 @@ class Table:
         """Whether two jobs share memory, so that they must not run at the same time."""
         if len(self.rows) == 1:
             return False
-        starts, sizes = self.rows[self.sizes > 0, self.columns[WEIGHT]], self.sizes[self.sizes > 0]
+        used = self.sizes > 0
+        starts, sizes = self.rows[used, self.columns[WEIGHT]], np.array(self._elements)[used]
         order = np.argsort(starts)
         ends = starts + sizes * self.program.weight_dtype.itemsize
         return bool((ends[order][:-1] > starts[order][1:]).any())

@@ -5,17 +5,18 @@ reaches it as a tensor, so XLA compiles a step once.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..formats import dither
-from ..formats.base import Extent, Format, Tensors, compute_dtype
+from ..formats import dither, piecewise
+from ..formats.base import Extent, Format, compute_dtype
 from ..formats.bits import finite_size, wrap
+from ..formats.piecewise import Piece
 from ..rules.base import Update
-from ..tensors import pieces, xla
+from ..tensors import xla
 from ..transaction import Work, Write
 from .program import WEIGHT, Batch
 
@@ -26,7 +27,8 @@ def _indices(like: Tensor) -> Tensor:
     return torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
 
 
-class _Ops(NamedTuple):
+@dataclass
+class _Ops(piecewise.BlockOps):
     walk: Tensor
     offsets: Sequence[Tensor]
     shifts: dict[Format, Tensor]
@@ -49,19 +51,14 @@ class TorchLaunch:
         dtype = compute_dtype(program.weight_dtype)
         self._coefficients = batch.send(job.coefficients, dtype, batch.device).unbind()
         self._offsets = batch.send(dither.offsets(job.step), torch.int32, batch.device).unbind()
-        keys = program.keys(Extent.ELEMENT)
-        scalars = {key: job.tensors[key] for key in program.keys(Extent.TENSOR)}
-        self._pieces = [
-            (start, scalars | dict(zip(keys, views, strict=True)))
-            for start, views in pieces.split(*(job.tensors[key] for key in keys))
-        ]
+        self._pieces = list(piecewise.split(job.tensors, program.tensors))
         self._kept: Update | None = None
 
     def start(self) -> Work:
         formats, device = self._program.rescaled, self._batch.device
         peaks: list[Tensor] = []
-        for _, tensors in self._pieces if formats else ():
-            _, values = update = self._program.advance(tensors, self._coefficients)
+        for piece in self._pieces if formats else ():
+            _, values = update = self._program.advance(piece.load(), self._coefficients)
             own = [finite_size(values[fmt.key]).max() for fmt in formats]
             peaks = list(map(torch.maximum, peaks, own)) if peaks else own
             if len(self._pieces) == 1 and not self._batch.sharded:
@@ -79,16 +76,18 @@ class TorchLaunch:
         for fmt, peak in zip(program.rescaled, self.peaks, strict=False):
             shifts[fmt] = fmt.final_shift(peak, fmt.first_shift(tensors[fmt.scale_key]))
             scales.append(Write(tensors[fmt.scale_key].copy_, fmt.scale(shifts[fmt])))
-        actions = [partial(self._writes, *piece, shifts) for piece in self._pieces]
+        actions = [partial(self._writes, piece, shifts) for piece in self._pieces]
         # The first piece is computed now, so that whatever fails does so before anything changes.
         return [*(actions[0]() if actions else ()), *actions[1:], *scales]
 
-    def _writes(self, start: int, tensors: Tensors, shifts: dict[Format, Tensor]) -> Work:
-        program = self._program
+    def _writes(self, piece: Piece, shifts: dict[Format, Tensor]) -> Work:
+        program, tensors = self._program, piece.load()
         update, self._kept = self._kept or program.advance(tensors, self._coefficients), None
-        ops = _Ops(dither.walk(_indices(tensors[WEIGHT]) + wrap(start)), self._offsets, shifts)
+        ops = _Ops(
+            dither.walk(_indices(tensors[WEIGHT]) + wrap(piece.start)), self._offsets, shifts
+        )
         return [
-            Write(tensors[key].copy_, result)
+            Write(piece.views[key].copy_, piece.shaped(key, result))
             for key, result in program.encode(update, tensors, ops).items()
             if program.tensors[key].extent is not Extent.TENSOR
         ]

@@ -98,7 +98,9 @@ class Symbol:
         return self._apply("bitcast", dtype, self)
 
     def to(self, dtype: torch.dtype) -> Any:
-        """A cast. To fp16 or bf16 only of values that were rounded to it before."""
+        """A cast. To fp16 or bf16 only of values that were rounded to it before. A float becomes
+        an integer by dropping its fraction, and becomes any integer if it is out of range.
+        """
         if dtype == self.dtype:
             return self
         if self.dtype == torch.bfloat16:

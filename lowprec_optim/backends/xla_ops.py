@@ -14,8 +14,9 @@ from torch import Tensor
 from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op, mkop
 
-from ..formats import dither
+from ..formats import dither, piecewise
 from ..formats.bits import finite_size, from_bits, to_bits
+from ..formats.piecewise import Piece
 from ..tensors import xla
 from ..transaction import Work, Write
 from .program import WEIGHT, Batch, Program
@@ -63,6 +64,16 @@ class _Step:
     def phase(self, stream: int) -> Any:
         return self._walk + self._offsets[stream]
 
+    def _reduce(self, sizes: Any, start: float, combine: Any) -> Any:
+        op = sizes.handle.reduce(self.e.constant(start, torch.float32), combine, [1])
+        return self.e.symbol(op.reshape([*op.shape().sizes, 1]))
+
+    def block_max(self, sizes: Tensor) -> Any:
+        return self._reduce(sizes, 0.0, Op.max)
+
+    def block_min(self, sizes: Tensor) -> Any:
+        return self._reduce(sizes, math.inf, Op.min)
+
     def shift(self, fmt: Any, value: Tensor) -> Any:
         peak = self.e.largest(finite_size(value))
         return fmt.final_shift(peak, fmt.first_shift(self.tensors[fmt.scale_key]))
@@ -94,15 +105,19 @@ class XlaLaunch:
 
     def start(self) -> Work:
         program, device, (job,), _, send = self._batch
+        # XLA takes a tensor as one piece. An empty one has none, but still has scales.
+        whole = Piece(0, job.tensors, program.tensors)
+        piece = next(piecewise.split(job.tensors, program.tensors), whole)
         results = _computation(program)(
             send(job.coefficients, torch.float32, device),
             send(dither.offsets(job.step), torch.int32, device),
-            *(job.tensors[key] for key in program.tensors),
+            *map(piece.loaded, program.tensors),
         )
-        pairs = zip(
-            program.written, results if len(program.written) > 1 else [results], strict=True
-        )
-        return [Write(job.tensors[key].copy_, result) for key, result in pairs]
+        results = results if len(program.written) > 1 else [results]
+        return [
+            Write(job.tensors[key].copy_, piece.shaped(key, result).reshape(job.tensors[key].shape))
+            for key, result in zip(program.written, results, strict=True)
+        ]
 
     def finish(self) -> Work:
         return []

@@ -48,22 +48,19 @@ def checksum(source: Source, data: memoryview) -> str:
     return digest.hexdigest()
 
 
-def in_file_order(sources: Sequence[Source]) -> list[Source]:
-    """Widest first, so that each tensor is aligned. Equal widths keep their order."""
-    return sorted(sources, key=lambda source: -source.dtype.itemsize)
-
-
-def write_header(stream: BinaryIO, sources: Sequence[Source]) -> None:
+def write_header(stream: BinaryIO, sources: Sequence[Source]) -> dict[str, int]:
+    """Returns where in the file each tensor goes. The widest come first, so each is aligned."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, shape, dtype, *_ in sources:
-        start, end = end, end + math.prod(shape) * dtype.itemsize
-        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (start, end)}
+    end, starts = 0, {}
+    for key, shape, dtype, *_ in sorted(sources, key=lambda source: -source.dtype.itemsize):
+        starts[key], end = end, end + math.prod(shape) * dtype.itemsize
+        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (starts[key], end)}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER_BYTES:
         raise CheckpointError(f"The header would pass the limit of {MAX_HEADER_BYTES} bytes.")
     stream.write(len(text).to_bytes(8, "little") + text)
+    return {key: 8 + len(text) + start for key, start in starts.items()}
 
 
 def open_tensors(path: PathLike) -> dict[str, Source | None]:

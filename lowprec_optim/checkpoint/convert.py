@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..formats.base import Format
-from ..formats.options import Options, parse_option
+from ..formats.base import Format, Spec
+from ..formats.layout import Layout
+from ..formats.options import Options, layout_of, parse_option
+from ..formats.stored import Stored
 from ..interop import stock
 from ..state import building, checks
-from ..state.entry import Moment
+from ..state.entry import Moment, Source
 from . import file, sources
 from . import state_dict as state_dicts
 from .atomic import PathLike, replacing
@@ -24,6 +27,7 @@ from .model import Checkpoint
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
+Moments = dict[str, Moment]
 Progress = Callable[[float], None]
 
 
@@ -42,7 +46,7 @@ def convert(
             one of our optimizers or of the class that it replaces.
         destination: A safetensors file for `lp.load`; or, if the name ends in .pt, .pth or .bin,
             a file for `torch.load` and `load_state_dict`.
-        to: "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
+        to: "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
             replaces, which is always written by `torch.save`.
         force: Replace `destination` if it exists.
         progress: Called as the work advances with the share that is done, from 0 to 1.
@@ -59,9 +63,11 @@ def convert(
     checkpoint = opened.checkpoint
     meter = _Meter(progress)
     if target == "torch":
-        _write_stock(
-            _map_moments(checkpoint, lambda moment, _: meter.watch(moment, 1)), destination
+        watched = _map_entries(
+            checkpoint,
+            lambda moments, _: {key: meter.watch(moment, 1) for key, moment in moments.items()},
         )
+        _write_stock(watched, destination)
     else:
         write(_in_dtype(checkpoint, target, meter), destination)
     if progress:
@@ -74,7 +80,9 @@ def _parse_target(to: object) -> str:
     try:
         return str(parse_option("moment_dtype", "" if to is None else to))
     except ValueError:
-        raise ValueError(f"Invalid to: {to!r}. Choose 'fp16', 'bf16', 'fp32' or 'torch'.") from None
+        raise ValueError(
+            f"Invalid to: {to!r}. Choose 'int8', 'fp16', 'bf16', 'fp32' or 'torch'."
+        ) from None
 
 
 def check_destination(destination: PathLike, opened: sources.Opened, force: bool) -> None:
@@ -114,44 +122,67 @@ class _Meter:
         return replace(moment, sources=moment.sources | watched)
 
 
-def _map_moments(checkpoint: Checkpoint, change: Callable[[Moment, Format], Moment]) -> Checkpoint:
-    """`change` is given each moment, and the format that its group's options choose."""
+def _map_entries(
+    checkpoint: Checkpoint, change: Callable[[Moments, Layout], Moments]
+) -> Checkpoint:
+    """`change` is given each parameter's moments, and the layout that its group chooses."""
     entries = list(checkpoint.entries)
     for group in checkpoint.groups:
-        options = Options.of(group)
+        options = Options.of(group)._replace(extra_weight_bits=None)
         for position in group["params"]:
-            if entry := entries[position]:
-                moments = {
-                    key: change(each, options.format(each.format.buffer, each.format.dtype))
-                    for key, each in entry.moments.items()
-                }
+            if (entry := entries[position]) and entry.moments:
+                # There is no model, so the parameter is taken to be like its largest moment.
+                like = max((m.source for m in entry.moments.values()), key=lambda s: len(s.shape))
+                wide = any(m.source.dtype == torch.float64 for m in entry.moments.values())
+                param = torch.empty(
+                    like.shape, dtype=torch.float64 if wide else torch.float32, device="meta"
+                )
+                buffers = tuple(moment.format.buffer for moment in entry.moments.values())
+                moments = change(entry.moments, layout_of(buffers, options, param))
                 entries[position] = replace(entry, moments=moments)
     return replace(checkpoint, entries=entries)
 
 
 def _in_dtype(checkpoint: Checkpoint, dtype: str, meter: _Meter) -> Checkpoint:
-    """Only the new scales are found now. Each buffer is converted when it is written."""
+    """Only the new scales are found now. Each moment is converted when it is written."""
 
-    def watch(moment: Moment, fmt: Format) -> Moment:
-        return meter.watch(moment, 1 + (fmt.shows_scale and not building.keeps(moment, fmt)))
+    @lru_cache(maxsize=2)  # A moment is several tensors, and may need one other moment.
+    def converted(conversion: Callable[[], Stored]) -> Stored:
+        return conversion()
 
-    def change(moment: Moment, fmt: Format) -> Moment:
-        if building.keeps(moment, fmt):
-            return moment
-        scale = moment.read().scale_in(fmt) if fmt.shows_scale else 1.0
+    def watch(moments: Moments, layout: Layout) -> Moments:
+        twice = {f.buffer.name for f in layout.rescaled if not building.keeps(moments, f)}
+        return {key: meter.watch(moment, 1 + (key in twice)) for key, moment in moments.items()}
 
-        def read() -> Tensor:
-            stored = moment.read().convert(fmt)
-            if stored.scale != scale:
-                raise CheckpointError(
-                    f"{moment.source.key!r} changed while it was being converted."
+    def change(moments: Moments, layout: Layout) -> Moments:
+        new, sources = dict(moments), dict[str, Source]()
+        for fmt in layout.in_order:
+            if not building.keeps(moments, fmt):
+                new[fmt.buffer.name] = lazily(
+                    moments[fmt.buffer.name], fmt, sources, fmt in layout.rescaled
                 )
-            return stored.buffer
+            sources |= new[fmt.buffer.name].sources
+        return new
 
-        return Moment(fmt, {fmt.key: moment.source._replace(dtype=fmt.dtype, read=read)}, scale)
+    def lazily(moment: Moment, fmt: Format, earlier: Mapping[str, Source], scaled: bool) -> Moment:
+        needed = {key: earlier[key] for key in fmt.reads if key not in fmt.tensors}
+        scale = moment.read(file.gather).scale_in(fmt) if scaled else 1.0
+
+        def conversion() -> Stored:
+            others = {key: file.gather(source) for key, source in needed.items()}
+            stored = moment.read(file.gather).convert(fmt, others)
+            if stored.scale != scale:
+                raise CheckpointError(f"{moment.source.key!r} changed while it was converted.")
+            return stored
+
+        def source(key: str, spec: Spec) -> Source:
+            shape = spec.shape(moment.source.shape)
+            return Source(key, shape, spec.dtype, lambda: converted(conversion).tensors[key])
+
+        return Moment(fmt, needed | {key: source(key, s) for key, s in fmt.tensors.items()}, scale)
 
     groups = [{**group, "moment_dtype": dtype} for group in checkpoint.groups]
-    return _map_moments(_map_moments(replace(checkpoint, groups=groups), watch), change)
+    return _map_entries(_map_entries(replace(checkpoint, groups=groups), watch), change)
 
 
 def write(checkpoint: Checkpoint, path: PathLike) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..formats.options import Options
 from ..rules.base import Algorithm
 from ..state import checks, names, reading
 from ..state.entry import STEP, Entry, Source
@@ -19,13 +20,12 @@ from .model import Checkpoint
 
 
 def tensors_of(checkpoint: Checkpoint) -> list[Source]:
-    """The tensors that its file holds, under their keys and in their order."""
-    sources = [
+    """The tensors that its file holds, under their keys, a parameter at a time."""
+    return [
         source._replace(key=names.flat_key(name, key))
         for name, entry in checkpoint.items()
         for key, source in entry.contents().items()
     ]
-    return container.in_file_order(sources)
 
 
 def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source], Tensor]) -> None:
@@ -36,7 +36,12 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
     ]
     # The manifest comes last. Its checksums have a fixed width, so its size is known now.
     checksums = dict.fromkeys((source.key for source in sources), "0" * 16)
+    versions = [Options.of(group).file_version for group in checkpoint.groups]
+    versions += (
+        moment.format.file_version for moment in checkpoint.moments_by_scale_key().values()
+    )
     contents = {
+        "format_version": max(versions),
         "optimizer": checkpoint.optimizer,
         "parameters": checkpoint.names,
         "param_groups": groups,
@@ -45,11 +50,13 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
     if len(set(checkpoint.algorithms)) > 1:
         contents["algorithms"] = [algorithm.name for algorithm in checkpoint.algorithms]
     last = Source(manifest.KEY, (len(manifest.dumps(contents)),), torch.uint8, Tensor)
-    container.write_header(stream, [*sources, last])
+    starts = container.write_header(stream, [*sources, last])
     for source in sources:
         data = container.raw_bytes(fetch(source))
         checksums[source.key] = container.checksum(source, data)
+        stream.seek(starts[source.key])
         stream.write(data)
+    stream.seek(starts[manifest.KEY])
     stream.write(manifest.dumps(contents))
 
 

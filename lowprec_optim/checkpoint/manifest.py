@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 
 KEY = "__lowprec__"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 
@@ -79,7 +79,6 @@ def _too_deep(value: Any) -> bool:
 
 
 def dumps(contents: Mapping[str, Any]) -> bytes:
-    contents = {"format_version": FORMAT_VERSION, **contents}
     text = json.dumps({**contents, "checksum": _digest(contents)}).encode()
     if len(text) > MAX_BYTES or _too_deep(contents):
         raise CheckpointError(

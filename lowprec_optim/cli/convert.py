@@ -19,8 +19,8 @@ def add_to(subparsers: Any) -> None:
     parser.add_argument(
         "--to",
         required=True,
-        type=str.lower,
-        choices=("fp16", "bf16", "fp32", "torch"),
+        type=lambda text: text.lower().replace("8bit", "int8"),
+        choices=("int8", "fp16", "bf16", "fp32", "torch"),
         help="the moments' dtype, or 'torch' for the state dict of torch's own optimizer",
     )
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")

@@ -29,7 +29,7 @@ def add_to(subparsers: Any) -> None:
         "--moment-dtype",
         type=_moment_dtype,
         metavar="DTYPE",
-        help=f"fp16, bf16 or fp32 (default: {VARIABLE}, else each weight's own dtype)",
+        help=f"int8, fp16, bf16 or fp32 (default: {VARIABLE}, else each weight's own dtype)",
     )
     # One argument for both, since argparse drops a "--" that follows a positional.
     parser.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD, WEIGHT, Batch, Form, Job, Program
+from ..backends.program import WEIGHT, Batch, Form, Job, Program
 from ..backends.runner import Backend, Runner
-from ..formats.base import Extent, Spec
+from ..formats.base import GRAD, Extent, Spec
 from ..formats.layout import Layout
 from ..rules.base import Algorithm, Group, Rule
 from ..state.entry import State
@@ -65,12 +65,11 @@ class Order(NamedTuple):
     job: Job
 
     def misfits(self) -> list[str]:
-        """The tensors that a fused kernel cannot walk in the weight's dense order."""
-        tensors, keys = self.job.tensors, self.route.program.keys(Extent.ELEMENT)
-        fused = self.route.backend.fused
-        return [
-            key for key in keys if fused and not pieces.dense_like(tensors[key], tensors[WEIGHT])
-        ]
+        """The tensors that a fused kernel cannot walk in the order of the state."""
+        program, tensors = self.route.program, self.job.tensors
+        keys = program.keys(Extent.ELEMENT) if self.route.backend.fused else []
+        order = tensors[WEIGHT], program.layout.memory_format
+        return [key for key in keys if not pieces.dense_like(tensors[key], *order)]
 
 
 def _addressable(tensor: Tensor) -> bool:

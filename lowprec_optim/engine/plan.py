@@ -16,9 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD, GRAD_FACTOR, Form, Launch
+from ..backends.program import GRAD_FACTOR, Form, Launch
 from ..backends.runner import Runner
 from ..backends.table import SETTING
+from ..formats.base import GRAD
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of
 from ..rules.base import Algorithm, Buffer, Progress, Rule
@@ -82,7 +83,7 @@ class Plan:
         settings.check_param(param, algorithm, type(store.optimizer).__name__, RuntimeError)
         check_grad(param, request.grads[place])
         buffers = self._buffers[index, param.ndim] = algorithm.buffers_of(group, param.ndim)
-        layout = layout_of(buffers, Options.of(group), param.dtype)
+        layout = layout_of(buffers, Options.of(group), param)
         if not building.is_ready(request.states[place] or {}, layout, param):
             entry = store.entry(param, group) or Entry(0, template=bool(group["lr"] == 0))
             request.states[place] = request.rebuilt[place] = store.build(param, group, entry)

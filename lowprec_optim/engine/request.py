@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD, GRAD_FACTOR, send
+from ..backends.program import GRAD_FACTOR, send
+from ..formats.base import GRAD
 from ..formats.options import OPTIONS
 from ..rules.base import Group
 from ..state.entry import State

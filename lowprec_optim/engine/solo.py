@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD, GRAD_FACTOR, WEIGHT, Launch
+from ..backends.program import GRAD_FACTOR, WEIGHT, Launch
 from ..backends.runner import Runner
 from ..formats import weights
-from ..formats.base import compute_dtype
+from ..formats.base import GRAD, compute_dtype
 from ..formats.layout import LOW
 from ..rules.base import Rule
 from ..tensors import shards
@@ -78,7 +78,8 @@ class Solo:
         route, job = order
         weight, copies = job.tensors[WEIGHT], dict[str, Tensor]()
         for key in order.misfits():
-            dense = torch.empty_like(weight, dtype=job.tensors[key].dtype)
+            dtype, memory_format = job.tensors[key].dtype, route.program.layout.memory_format
+            dense = torch.empty_like(weight, dtype=dtype, memory_format=memory_format)
             copies[key] = dense.copy_(job.tensors[key])
         job = job._replace(tensors={**job.tensors, **copies})
         launch = route.backend.launch(route.batch([job], self._send))

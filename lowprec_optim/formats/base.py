@@ -5,7 +5,7 @@ times a factor, such that `moment = stored / scale`, or `stored**2 / scale` for 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..rules.base import Buffer, Role
+from . import blocks
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = {
@@ -23,9 +24,10 @@ FLOATS = {
     torch.float32: "fp32",
     torch.float64: "fp64",
 }
+GRAD = "grad"
 
 Tensors = Mapping[str, Tensor]
-"""Tensors under their keys in a parameter's state."""
+"""Tensors under their keys in a parameter's state. In a step, `GRAD` is among them."""
 
 
 def compute_dtype(weight_dtype: torch.dtype) -> torch.dtype:
@@ -36,12 +38,19 @@ class Extent(Enum):
     """What a tensor has one number for."""
 
     ELEMENT = auto()
+    BLOCK = auto()
     TENSOR = auto()
 
 
 class Spec(NamedTuple):
     dtype: torch.dtype
     extent: Extent = Extent.ELEMENT
+
+    def shape(self, elements: Sequence[int]) -> tuple[int, ...]:
+        """Its shape, given that of the moment."""
+        if self.extent is Extent.BLOCK:
+            return blocks.shape_of(elements)
+        return tuple(elements) if self.extent is Extent.ELEMENT else ()
 
 
 class Range(NamedTuple):
@@ -60,7 +69,7 @@ class Range(NamedTuple):
     @property
     def short(self) -> bool:
         """Whether the moments of one tensor can well span more than this."""
-        return self.limit < 2.0**64
+        return self.limit / self.floor < 2.0**64
 
 
 class Ops(Protocol):
@@ -68,6 +77,12 @@ class Ops(Protocol):
 
     def phase(self, stream: int) -> Tensor:
         """Each element's dither."""
+
+    def block_max(self, sizes: Tensor) -> Tensor:
+        """The largest of each block's fp32 sizes, which are finite and have no sign."""
+
+    def block_min(self, sizes: Tensor) -> Tensor:
+        """The smallest."""
 
     def shift(self, fmt: "Format", value: Tensor) -> Tensor:
         """The exponent of the factor to store values with, which follows their finite peak."""
@@ -83,6 +98,10 @@ class Format(ABC):
 
     shows_scale: ClassVar[bool] = True
     """Whether the state dict has a `SCALE_VALUE` for it, which a load keeps until the next step."""
+    blocked: ClassVar[bool] = False
+    """Whether it has blocks, for which all of the parameter's state is in row-major order."""
+    file_version: ClassVar[int] = 1
+    """The first version of our files that can hold it."""
 
     @cached_property
     def key(self) -> str:
@@ -96,6 +115,16 @@ class Format(ABC):
     def tensors(self) -> dict[str, Spec]:
         """What it keeps in the state, beside the scale."""
         return {self.key: Spec(self.dtype)}
+
+    @property
+    def needs(self) -> tuple["Format", ...]:
+        """The moments that it is stored relative to. They are encoded before it."""
+        return ()
+
+    @cached_property
+    def reads(self) -> dict[str, Spec]:
+        """All that `read` takes."""
+        return {key: spec for fmt in (self, *self.needs) for key, spec in fmt.tensors.items()}
 
     @property
     def name(self) -> str:
@@ -114,6 +143,10 @@ class Format(ABC):
         """Whether a buffer that was saved in a dtype lost something by being cast to this one."""
         chosen = self.buffer.role is not Role.FACTOR
         return chosen and self.dtype != saved and self.dtype.itemsize <= saved.itemsize
+
+    def damage(self, tensors: Tensors) -> str | None:
+        """The key of some block numbers that `encode` cannot have made."""
+        return None
 
     def read(self, tensors: Tensors) -> Tensor:
         """The stored values, as floats."""
@@ -136,4 +169,7 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        """New contents for its `tensors`, and its scale unless that is 1."""
+        """New contents for its own tensors, and its scale unless that is 1.
+
+        `tensors` has the new contents of what it `needs` and, in a step, the old ones of its own.
+        """

@@ -25,7 +25,10 @@ MOMENT_STREAM = 1
 """An element's moments share one phase: errors that lean the same way cancel in their ratio."""
 SHIFT_STREAM = 2
 """For rounding a moment again at another scale. The same phase twice would be biased."""
-STREAMS = 3
+BLOCK_STREAM = 3
+"""For 8-bit moments. They round by larger steps, and gain from a longer walk."""
+STREAMS = 4
+_EPOCH_BITS = (6, 4, 4, 8)
 
 _FP16_NORMAL = 2.0**-14
 DROPPED = {torch.float16: 13, torch.bfloat16: 16}
@@ -34,7 +37,7 @@ DROPPED = {torch.float16: 13, torch.bfloat16: 16}
 @lru_cache(maxsize=64)
 def offsets(step: int) -> tuple[int, ...]:
     """The part of the phase that all elements share at this step, for each stream."""
-    epochs = [step >> (6 if stream == WEIGHT_STREAM else 4) for stream in range(STREAMS)]
+    epochs = [step >> bits for bits in _EPOCH_BITS]
     return tuple(
         wrap(step * GOLDEN + xxhash.xxh32_intdigest(struct.pack("<q", epoch), seed=stream))
         for stream, epoch in enumerate(epochs)
@@ -53,6 +56,11 @@ def bound(value: Tensor, ceiling: float) -> Tensor:
     size = bits & MAGNITUDE
     finite = size.clamp(max=limit) | (bits & SIGN)
     return from_bits(torch.where(size < INFINITY, finite, bits & (SIGN | QUIET_NAN)))
+
+
+def fraction(phase: Tensor) -> Tensor:
+    """The phase as a number between 0 and 1, far enough from both that a sum cannot round to one."""
+    return (phase + SIGN).to(torch.float32) * (2.0**-32 - 2.0**-45) + 0.5
 
 
 def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:

@@ -35,6 +35,20 @@ class Layout:
         return of(self.formats, None)
 
     @cached_property
+    def in_order(self) -> tuple[Format, ...]:
+        """Each format after those that it needs."""
+        return tuple(sorted(self.formats, key=lambda fmt: len(fmt.needs)))
+
+    @cached_property
+    def blocked(self) -> bool:
+        return any(fmt.blocked for fmt in self.formats)
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        """The order of the elements in its tensors: row-major, or else the weight's."""
+        return torch.contiguous_format if self.blocked else torch.preserve_format
+
+    @cached_property
     def rescaled(self) -> tuple[Scaled16, ...]:
         """The formats whose scale follows the peak of the whole tensor, over all its shards."""
         return tuple(fmt for fmt in self.formats if isinstance(fmt, Scaled16))

@@ -1,14 +1,15 @@
 """The storage options, and the format that they choose for each moment."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from ..rules.base import Buffer, Role
-from . import layout
+from . import blocks, layout
 from .base import FLOATS, HALVES, Format, compute_dtype
+from .block8 import Divisor8, Mean8, Ratio8
 from .layout import Layout
 from .plain import Plain
 from .scaled16 import Scaled16
@@ -17,10 +18,12 @@ OPTIONS = ("moment_dtype", "second_moment", "extra_weight_bits")
 LOW_DTYPES = {8: torch.int8, 16: torch.int16}
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_DTYPES["int8"] = torch.float16  # For the tensors that do not get 8 bits.
 _SPELLINGS = {
     **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("int8", "8bit"), "int8"),
 }
 
 
@@ -28,11 +31,22 @@ def of_floats(buffer: Buffer, dtype: torch.dtype, root: bool = False) -> Format:
     return (Scaled16 if dtype in HALVES else Plain)(buffer, dtype, root)
 
 
+def _of_bytes(buffer: Buffer, over: Buffer | None = None) -> Format:
+    if buffer.squared:
+        return Divisor8(buffer, torch.uint8, root=True)
+    if over is None:
+        return Mean8(buffer, torch.int8)
+    return Ratio8(buffer, torch.int8, over=Divisor8(over, torch.uint8, root=True))
+
+
 @cache
 def possible(buffer: Buffer) -> tuple[Format, ...]:
     """Every format that a moment can be found in."""
     roots = (False, True) if buffer.role is Role.DIVISOR else (False,)
-    return tuple(of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS)
+    formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
+    if buffer.role is not Role.FACTOR:
+        formats += dict.fromkeys(_of_bytes(buffer, over) for over in (buffer.over, None))
+    return tuple(formats)
 
 
 def parse_option(option: str, value: object, source: str | None = None) -> str | int | None:
@@ -41,7 +55,7 @@ def parse_option(option: str, value: object, source: str | None = None) -> str |
         return None
     text = str(value).strip().lower() if isinstance(value, str | torch.dtype) else None
     if option == "moment_dtype":
-        choices = "'fp16', 'bf16' or 'fp32'"
+        choices = "'int8', 'fp16', 'bf16' or 'fp32'"
         if text is not None and (name := _SPELLINGS.get(text.removeprefix("torch."))):
             return name
     elif option == "second_moment":
@@ -70,7 +84,17 @@ class Options(NamedTuple):
     def dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
         return _DTYPES[self.moment_dtype] if self.moment_dtype else weight_dtype
 
-    def format(self, buffer: Buffer, weight_dtype: torch.dtype) -> Format:
+    @property
+    def file_version(self) -> int:
+        return 2 if self.moment_dtype == "int8" else 1
+
+    def why_not_8_bits(self, fmt: Format, shape: Sequence[int]) -> str | None:
+        """Why a moment that these options gave this format has more bits than was asked for."""
+        if self.moment_dtype != "int8" or fmt.blocked or fmt.buffer.role is Role.FACTOR:
+            return None
+        return blocks.obstacle(shape) or fmt.buffer.needs_16_bits or blocks.CUT
+
+    def float_format(self, buffer: Buffer, weight_dtype: torch.dtype) -> Format:
         if buffer.role is Role.FACTOR:
             return Plain(buffer, compute_dtype(weight_dtype))
         dtype = self.dtype(weight_dtype)
@@ -90,7 +114,21 @@ class Options(NamedTuple):
         return LOW_DTYPES[self.extra_weight_bits]
 
 
+def layout_of(buffers: tuple[Buffer, ...], options: Options, param: torch.Tensor) -> Layout:
+    """The layout of some of a parameter's moments. Of the parameter it takes only the outline."""
+    blocked = options.moment_dtype == "int8" and not blocks.obstacle(param.shape, param)
+    return _layout_of(buffers, options, param.dtype, blocked)
+
+
 @cache
-def layout_of(buffers: tuple[Buffer, ...], options: Options, weight_dtype: torch.dtype) -> Layout:
-    formats = tuple(options.format(buffer, weight_dtype) for buffer in buffers)
+def _layout_of(
+    buffers: tuple[Buffer, ...], options: Options, weight_dtype: torch.dtype, blocked: bool
+) -> Layout:
+    small = [b for b in buffers if blocked and b.role is not Role.FACTOR and not b.needs_16_bits]
+    formats = tuple(
+        _of_bytes(b, b.over if b.over in small else None)
+        if b in small
+        else options.float_format(b, weight_dtype)
+        for b in buffers
+    )
     return layout.of(formats, options.low_dtype(weight_dtype))

@@ -1,15 +1,15 @@
 """Whole moments outside a step: reading them out, and converting them to another format."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..rules.base import Buffer
-from ..tensors import pieces, shards
-from . import dither
+from ..tensors import shards
+from . import dither, piecewise
 from .base import Format, Tensors, compute_dtype
 from .bits import finite_size
 from .options import of_floats
@@ -26,16 +26,17 @@ def largest(values: Iterable[Tensor], device: torch.device) -> Tensor:
     return peak
 
 
-class _Nearest(NamedTuple):
+class _Nearest(piecewise.BlockOps):
     """`Ops` that round to nearest, at a shift that is known."""
 
-    known: Tensor
+    def __init__(self, known: Tensor) -> None:
+        self._known = known
 
     def phase(self, stream: int) -> Tensor:
-        return torch.full_like(self.known, dither.NEAREST)
+        return torch.full_like(self._known, dither.NEAREST)
 
     def shift(self, fmt: Format, value: Tensor) -> Tensor:
-        return self.known
+        return self._known
 
 
 class Stored(NamedTuple):
@@ -53,10 +54,18 @@ class Stored(NamedTuple):
     def buffer(self) -> Tensor:
         return self.tensors[self.format.key]
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of its `pieces`."""
+        return torch.float32 if self.format.blocked else self.format.dtype
+
+    def each(self, change: Callable[[Tensor], Tensor]) -> "Stored":
+        return self._replace(tensors={key: change(self.tensors[key]) for key in self.format.reads})
+
     def pieces(self) -> Iterator[Tensor]:
         """This rank's stored values, as floats."""
-        for _, (piece,) in pieces.split(shards.local(self.buffer)):
-            yield self.format.read({self.format.key: piece})
+        for piece in piecewise.split(self.each(shards.local).tensors, self.format.reads):
+            yield piece.shaped(self.format.key, self.format.read(piece.load()))
 
     def _agreed(self, peak: Tensor) -> Tensor:
         shards.agree_on_peaks([(peak, shards.process_groups(self.buffer))])
@@ -64,7 +73,7 @@ class Stored(NamedTuple):
 
     def peak(self) -> float:
         """The largest finite size, in stored units."""
-        dtype = compute_dtype(self.format.dtype)
+        dtype = compute_dtype(self.dtype)
         peak = largest((piece.to(dtype) for piece in self.pieces()), self.buffer.device)
         return float(self._agreed(peak.to(dtype)))
 
@@ -91,14 +100,41 @@ class Stored(NamedTuple):
         """The scale that `convert` gives it."""
         return _scale(target, self._shift(target))
 
-    def convert(self, target: Format) -> "Stored":
-        """The same moment in new tensors of any format, rounded to nearest."""
-        source, ops = shards.local(self.buffer), _Nearest(self._shift(target))
-        buffer = torch.empty_like(source, dtype=target.dtype)
-        for _, (piece, out) in pieces.split(source, buffer):
-            out.copy_(target.encode(self._values(piece, target), {}, ops)[target.key])
-        tensors = {target.key: shards.wrap_like(buffer, self.buffer)}
-        return Stored(target, tensors, _scale(target, ops.known))
+    def convert(self, target: Format, needed: Tensors | None = None) -> "Stored":
+        """The same moment in new tensors of any format, rounded to nearest.
+
+        `needed` has this rank's part of the tensors of what the target `needs`.
+        """
+        source, shift = self.each(shards.local).tensors, self._shift(target)
+        buffer = source[self.format.key]
+        new = {
+            key: needed[key].to(buffer.device)
+            for key in target.reads
+            if key not in target.tensors and needed
+        }
+        for key, spec in target.tensors.items():
+            new[key] = (
+                buffer.new_empty(spec.shape(buffer.shape), dtype=spec.dtype)
+                if target.blocked
+                else torch.empty_like(buffer, dtype=spec.dtype)
+            )
+        # Both sides can have the same keys, so the source's are marked.
+        tensors = new | {f"old {key}": tensor for key, tensor in source.items()}
+        specs = {f"old {key}": spec for key, spec in self.format.reads.items()} | target.reads
+        for piece in piecewise.split(tensors, specs):
+            stored = self.format.read({key: piece.loaded(f"old {key}") for key in source})
+            others = {key: piece.loaded(key) for key in new if key not in target.tensors}
+            results = target.encode(self._values(stored, target), others, _Nearest(shift))
+            for key in target.tensors:
+                piece.views[key].copy_(piece.shaped(key, results[key]))
+        for key, tensor in new.items():
+            shape = (
+                target.reads[key].shape(self.buffer.shape)
+                if target.blocked or self.format.blocked
+                else None
+            )
+            new[key] = shards.wrap_like(tensor, self.buffer, shape)
+        return Stored(target, new, _scale(target, shift))
 
 
 def _scale(fmt: Format, shift: Tensor) -> float:

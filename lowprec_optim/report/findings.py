@@ -1,7 +1,7 @@
 """Which tensors are in trouble, and what to do about it."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -198,6 +198,8 @@ def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
             f"The largest {row.moment} is in {words.plain(row.param)}, at "
             f"{words.factor(times)} times the median tensor's."
         )
+    for why, count in Counter(filter(None, (row.why_not_8_bits for row in rows))).items():
+        yield f"fp16 instead of int8 for {words.count(count, 'moment')}: {why}."
     if fits := [fit for row in rows if (fit := fit_in_fp16(row))]:
         yield (
             f"Of {words.count(len(fits), 'moment')}, {fits.count('as is'):,} would fit fp16's "

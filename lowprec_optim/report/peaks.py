@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..formats.base import compute_dtype
+from ..formats.base import Format, compute_dtype
 from ..formats.options import possible
 from ..formats.stored import Stored
 from ..rules.base import Buffer
@@ -47,14 +47,15 @@ def _fetch(values: list[Tensor], join: Callable[[list[Tensor]], Tensor]) -> NDAr
     return numbers
 
 
-def _careful_top(buffer: Tensor) -> Tensor:
+def _careful_top(stored: Stored) -> Tensor:
     """The largest size in this rank's part, with inf for NaN, which XLA's and gloo's max drop."""
-    part = shards.local(buffer)
-    wide = compute_dtype(part.dtype)
-    if not part.numel():
-        return torch.zeros((), dtype=wide, device=part.device)
-    size = (part if on_xla(part) else torch.stack(_ends(part))).to(wide).abs()
-    return torch.where(size < math.inf, size, math.inf).max()
+    top = torch.zeros(
+        (), dtype=compute_dtype(stored.dtype), device=shards.local(stored.buffer).device
+    )
+    for piece in stored.pieces():
+        size = (piece if on_xla(piece) else torch.stack(_ends(piece))).to(top.dtype).abs()
+        top = top.maximum(torch.where(size < math.inf, size, math.inf).max())
+    return top
 
 
 def _ends(buffer: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,18 +70,20 @@ def _stacked_tops(buffers: list[Tensor]) -> Tensor:
     return bits.bitwise_and_(torch.iinfo(integer).max).amax(dim=1).view(dtype)
 
 
-def _tops(buffers: Sequence[Tensor]) -> NDArray[np.float64]:
+def _tops(moments: Sequence[Stored]) -> NDArray[np.float64]:
     """The largest size in each buffer; not finite if an element is not.
 
     Small buffers of one kind are stacked, since a call into torch for each would cost more than
     their step.
     """
+    buffers = [stored.buffer for stored in moments]
     small = defaultdict[object, list[int]](list)
     owners, found, shared = [], list[Tensor](), []
     for index, buffer in enumerate(buffers):
-        if type(buffer) is not Tensor or on_xla(buffer) or not (count := buffer.numel()):
+        plain = type(buffer) is Tensor and buffer.is_floating_point() and not on_xla(buffer)
+        if not plain or not (count := buffer.numel()):
             owners.append(index)
-            found.append(_careful_top(buffer))
+            found.append(_careful_top(moments[index]))
             shared.append((found[-1], shards.process_groups(buffer)))
         elif count <= _SMALL:
             small[buffer.shape, buffer.dtype, buffer.device].append(index)
@@ -102,8 +105,10 @@ def _tops(buffers: Sequence[Tensor]) -> NDArray[np.float64]:
 def sample(optimizer: torch.optim.Optimizer, buffers: Iterable[Buffer]) -> Sample:
     """Reads the state as it is, and changes nothing. A collective, if the state is sharded."""
     groups = optimizer.param_groups
-    formats = {(fmt.key, fmt.dtype): fmt for buffer in buffers for fmt in possible(buffer)}
-    formats |= {(f.buffer.stock_key, f.dtype): f for f in formats.values() if not f.root}
+    formats = defaultdict[object, list[Format]](list)
+    for fmt in (fmt for buffer in buffers for fmt in possible(buffer)):
+        for key in (fmt.key,) if fmt.root else (fmt.key, fmt.buffer.stock_key):
+            formats[key, fmt.dtype].append(fmt)
     params = [param for group in groups for param in group["params"]]
     outline = [{**group, "params": range(len(group["params"]))} for group in groups]
     keys, found, given = [], [], []
@@ -111,14 +116,15 @@ def sample(optimizer: torch.optim.Optimizer, buffers: Iterable[Buffer]) -> Sampl
     for name, param in zip(names.of_groups(outline), params, strict=True):
         state = optimizer.state.get(param, {})
         for key, buffer in state.items():
-            if fmt := formats.get((key, getattr(buffer, "dtype", torch.bool))):
-                keys.append((name, fmt.buffer.name))
-                found.append(Stored(fmt, {fmt.key: buffer}))
-                given.append(state.get(fmt.scale_key, one))
-    tops, nonfinite = _tops([stored.buffer for stored in found]), np.zeros(len(keys), np.int64)
+            for fmt in formats.get((key, getattr(buffer, "dtype", None)), ()):
+                tensors = {each: state.get(each) for each in fmt.reads} | {fmt.key: buffer}
+                if all(tensor is not None for tensor in tensors.values()):
+                    keys.append((name, fmt.buffer.name))
+                    found.append(Stored(fmt, tensors))
+                    given.append(state.get(fmt.scale_key, one))
+    tops, nonfinite = _tops(found), np.zeros(len(keys), np.int64)
     for index in np.flatnonzero(~np.isfinite(tops)):
-        fmt, tensors, _ = found[index]
-        measured = spread.measure(Stored(fmt, {k: shards.whole(t) for k, t in tensors.items()}))
+        measured = spread.measure(found[index].each(shards.whole))
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
     scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
     for fmt in {stored.format for stored in found}:

@@ -52,7 +52,8 @@ class Row:
 
     @property
     def bytes(self) -> int:
-        return self.numel * self.format.dtype.itemsize
+        specs = self.format.tensors.values()
+        return sum(math.prod(spec.shape(self.shape)) * spec.dtype.itemsize for spec in specs)
 
     @property
     def dtype(self) -> str:
@@ -62,6 +63,10 @@ class Row:
     def squared(self) -> bool:
         """Whether the moment is in units of the gradient's square."""
         return self.format.buffer.squared
+
+    @property
+    def why_not_8_bits(self) -> str | None:
+        return Options.of(self.group).why_not_8_bits(self.format, self.shape)
 
     @cached_property
     def unit(self) -> float:
@@ -86,8 +91,9 @@ class Row:
         hold, in the present stored units.
         """
         options = Options.of(self.group)._replace(moment_dtype="fp16")
-        fmt = options.format(self.format.buffer, torch.float16)
-        if self.format.range.short or not fmt.range.short or not self.absmax:
+        fmt = options.float_format(self.format.buffer, torch.float16)
+        smaller = self.format.range.short or self.bytes < 2 * self.numel
+        if smaller or not fmt.range.short or not self.absmax:
             return None
         peak = torch.tensor([self.absmax], dtype=torch.float64, device="cpu")
         scale = Stored.of_floats(fmt.buffer, peak).scale_in(fmt)
@@ -115,4 +121,5 @@ class Row:
             headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
             shares = map(self.share, (spread.zeros, spread.subnormal, spread.floor))
             values += [self.absmax, headroom, *shares, spread.nonfinite]
-        return dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
+        record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
+        return record | ({"why_not_int8": why} if (why := self.why_not_8_bits) else {})

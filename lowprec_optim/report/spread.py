@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..formats.stored import Stored
 from ..tensors.xla import on_xla
@@ -64,8 +65,8 @@ def measure(stored: Stored) -> Spread:
     spend many times longer waiting for each other.
     """
     if on_xla(stored.buffer):
-        stored = stored._replace(tensors={key: t.cpu() for key, t in stored.tensors.items()})
-    dtype = stored.format.dtype
+        stored = stored.each(Tensor.cpu)
+    dtype = stored.dtype
     keys, integer = _keys(dtype), INTEGERS[dtype.itemsize]
     dropped = 8 * dtype.itemsize - 16
     counts = np.zeros(_KEYS, np.int64)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 UNLIMITED = 10_000
 """The width of an output that is not a terminal."""
 
-_LEFT = ("param", "moment", "dtype", "shape")
-_EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero")
+_LEFT = ("param", "moment", "dtype", "shape", "why not int8")
+_EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero", "why not int8")
 _LISTED = 10
 _PROSE_WIDTH = 100
 
@@ -57,6 +57,7 @@ def _cells(row: Row) -> dict[str, str]:
             cells[key] = words.percent(record[f"{key}_fraction"])
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
         cells["fits fp16"] = fit_in_fp16(row) or ""
+    cells["why not int8"] = row.why_not_8_bits or ""
     return cells
 
 

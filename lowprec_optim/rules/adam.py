@@ -61,13 +61,17 @@ def rule(group: Group, progress: Progress) -> Rule:
     return Rule(adam, coefficients, {"coupled": coupled})
 
 
+_SECOND = Buffer("moment2", "exp_avg_sq", Role.DIVISOR)
+_MAXIMUM = Buffer(
+    "moment2_max",
+    "max_exp_avg_sq",
+    Role.DIVISOR,
+    lambda group, _: group["amsgrad"],
+    needs_16_bits="a maximum ratchets up on rounding noise",
+)
 ALGORITHM = Algorithm(
     name="Adam",
-    buffers=(
-        Buffer("moment1", "exp_avg"),
-        Buffer("moment2", "exp_avg_sq", Role.DIVISOR),
-        Buffer("moment2_max", "max_exp_avg_sq", Role.DIVISOR, lambda group, _: group["amsgrad"]),
-    ),
+    buffers=(Buffer("moment1", "exp_avg", over=_SECOND), _SECOND, _MAXIMUM),
     rule=rule,
     markers=frozenset({"betas", "amsgrad"}),
     stock_step=Tensor,

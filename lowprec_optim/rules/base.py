@@ -37,6 +37,10 @@ class Buffer:
     """Whether a parameter of this group and number of dimensions has it."""
     shape: Callable[[Sequence[int]], tuple[int, ...]] = tuple
     """Its shape, given the parameter's."""
+    over: "Buffer | None" = None
+    """The divisor that the update divides it by, if any."""
+    needs_16_bits: str | None = None
+    """Why 8 bits are too few for it, if they are."""
 
     @property
     def squared(self) -> bool:

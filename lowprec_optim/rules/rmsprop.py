@@ -42,7 +42,12 @@ ALGORITHM = Algorithm(
     buffers=(
         Buffer("moment2", "square_avg", Role.DIVISOR),
         Buffer("moment1", "momentum_buffer", used=lambda group, _: group["momentum"] > 0),
-        Buffer("grad_mean", "grad_avg", used=lambda group, _: group["centered"]),
+        Buffer(
+            "grad_mean",
+            "grad_avg",
+            used=lambda group, _: group["centered"],
+            needs_16_bits="the gradient's small distance from it counts",
+        ),
     ),
     rule=rule,
     markers=frozenset({"alpha", "centered"}),

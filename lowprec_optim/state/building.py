@@ -1,14 +1,14 @@
 """Making one parameter's live state, from an entry or from nothing."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
 from ..formats import weights
-from ..formats.base import Format, compute_dtype
+from ..formats.base import Format, Spec, compute_dtype
 from ..formats.layout import LOW, Layout
 from ..formats.options import Options, layout_of
 from ..formats.stored import Stored
@@ -28,26 +28,26 @@ def has_formats(state: Mapping[str, Any], layout: Layout) -> bool:
 def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
     """Whether a state is as `build` makes it. Kernels write to it through pointers."""
 
-    def fits(tensor: Tensor, shape: tuple[int, ...], like_param: bool) -> bool:
-        if tensor.shape != shape or tensor.device != param.device:
+    def fits(key: str, spec: Spec, shape: Sequence[int], like_param: bool = True) -> bool:
+        tensor, part = state[key], shards.local(state[key])
+        if tensor.shape != spec.shape(shape) or part.device != model.device:
             return False
         return not like_param or (
             shards.same_sharding(tensor, param)
-            and pieces.dense_like(shards.local(tensor), shards.local(param))
+            and pieces.dense_like(part, model, layout.memory_format)
         )
 
-    step = state.get(STEP)
+    step, model = state.get(STEP), shards.local(param)
     return (
         isinstance(step, Tensor)
         and (step.dtype, step.is_cpu, step.ndim) == (torch.int64, True, 0)
         and has_formats(state, layout)
-        and (not layout.low or fits(state[LOW], param.shape, True))
+        and (not layout.low or fits(LOW, layout.tensors[LOW], param.shape))
+        and all(fits(f.scale_key, layout.tensors[f.scale_key], (), False) for f in layout.formats)
         and all(
-            fits(state[fmt.scale_key], (), False)
-            and fits(
-                state[fmt.key], fmt.buffer.shape(param.shape), fmt.buffer.role is not Role.FACTOR
-            )
+            fits(key, spec, fmt.buffer.shape(param.shape), fmt.buffer.role is not Role.FACTOR)
             for fmt in layout.formats
+            for key, spec in fmt.tensors.items()
         )
     )
 
@@ -55,7 +55,7 @@ def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
 def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
     if getattr(param, "_fsdp_flattened", False) and layout.resolution:
         raise RuntimeError(
-            "16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose checkpoints "
+            "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose checkpoints "
             "would mix up the ranks' scales. Use FSDP2: torch.distributed.fsdp.fully_shard."
         )
     part, shape = shards.local(param), tuple(param.shape)
@@ -73,48 +73,75 @@ def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
         checks.stays_finite(names.flat_scale_key(name, key), moment)
 
 
-def keeps(moment: Moment, fmt: Format) -> bool:
-    """Whether a moment is in a format already, so that it is taken bit for bit."""
-    return moment.format == fmt and (fmt.shows_scale or moment.scale == 1)
+def keeps(moments: Mapping[str, Moment], fmt: Format) -> bool:
+    """Whether one of some moments is in a format already, so that it is taken bit for bit."""
+    moment = moments.get(fmt.buffer.name)
+    same = moment is not None and moment.format == fmt and (fmt.shows_scale or moment.scale == 1)
+    return same and all(keeps(moments, other) for other in fmt.needs)
 
 
-def _place(tensor: Tensor, borrowed: bool, param: Tensor) -> Tensor:
-    """A tensor of the parameter's shape, as our own, with its device, strides and sharding."""
-    model, part = shards.local(param), shards.part_like(tensor, param)
-    fits = part.device == model.device and part.shape == tensor.shape
-    if borrowed or not (fits and pieces.dense_like(part, model)):
-        part = torch.empty_like(model, dtype=part.dtype).copy_(xla.copyable(part))
-    return shards.wrap_like(part, param)
+class _Builder(NamedTuple):
+    """Makes tensors with a parameter's device, order of elements and sharding."""
 
+    param: Tensor
+    layout: Layout
 
-def _zeros(dtype: torch.dtype, param: Tensor) -> Tensor:
-    return shards.wrap_like(torch.zeros_like(shards.local(param), dtype=dtype), param)
+    def _empty(self, spec: Spec) -> Tensor:
+        model = shards.local(self.param)
+        if not self.layout.blocked:
+            return torch.empty_like(model, dtype=spec.dtype)
+        return torch.empty(spec.shape(model.shape), dtype=spec.dtype, device=model.device)
 
+    def _wrap(self, part: Tensor, spec: Spec) -> Tensor:
+        shape = spec.shape(self.param.shape) if self.layout.blocked else None
+        return shards.wrap_like(part, self.param, shape)
 
-def _stored(fmt: Format, moment: Moment | None, param: Tensor) -> Stored:
-    factor = fmt.buffer.role is Role.FACTOR
-    if moment is None:
-        if not factor:
-            return Stored(fmt, {fmt.key: _zeros(fmt.dtype, param)})
-        shape = fmt.buffer.shape(param.shape)
-        return Stored(fmt, {fmt.key: torch.zeros(shape, dtype=fmt.dtype, device=param.device)})
-    kept = keeps(moment, fmt)
-    stored = moment.read() if kept else moment.read().convert(fmt)
-    borrowed = kept and moment.source.borrowed
-    if factor:
-        buffer = xla.copyable(shards.whole(stored.buffer)).to(param.device, copy=borrowed)
-    else:
-        buffer = _place(stored.buffer, borrowed, param)
-    return Stored(fmt, {fmt.key: buffer}, stored.scale)
+    def _own(self, part: Tensor, spec: Spec, borrowed: bool) -> Tensor:
+        model = shards.local(self.param)
+        # A part of a whole tensor would keep all of its memory alive.
+        fits = not shards.is_dtensor(self.param) and part.device == model.device
+        if borrowed or not (fits and pieces.dense_like(part, model, self.layout.memory_format)):
+            empty = self._empty(spec)
+            part = empty.copy_(xla.copyable(part)) if empty.numel() else empty
+        return self._wrap(part, spec)
 
+    def _part(self, tensor: Tensor) -> Tensor:
+        return shards.part_like(tensor, self.param)
 
-def _low(source: Source | None, dtype: torch.dtype, param: Tensor) -> Tensor:
-    if source is None:
-        return _zeros(dtype, param)
-    low = _place(source.read(), source.borrowed, param)
-    if low.dtype == dtype:
-        return low
-    return shards.wrap_like(weights.convert_low(shards.local(low), dtype), param)
+    def moment(self, fmt: Format, moments: Mapping[str, Moment], state: State) -> Stored:
+        """`state` has the moments that this one needs."""
+        if fmt.buffer.role is Role.FACTOR:
+            return self._factor(fmt, moments)
+        if (moment := moments.get(fmt.buffer.name)) is None:
+            zeros = {k: self._wrap(self._empty(s).zero_(), s) for k, s in fmt.tensors.items()}
+            return Stored(fmt, zeros)
+        kept, stored = keeps(moments, fmt), moment.read()
+        # No shard cuts a block, so each rank can make its own. A tensor's scale takes all of it.
+        if fmt.blocked:
+            stored = stored.each(self._part)
+        if not kept:
+            needed = {key: shards.local(state[key]) for f in fmt.needs for key in f.tensors}
+            stored = stored.convert(fmt, needed)
+        parts = (stored if fmt.blocked else stored.each(self._part)).tensors
+        borrowed = kept and moment.source.borrowed
+        own = {key: self._own(parts[key], spec, borrowed) for key, spec in fmt.tensors.items()}
+        return Stored(fmt, own, stored.scale)
+
+    def _factor(self, fmt: Format, moments: Mapping[str, Moment]) -> Stored:
+        shape, device = fmt.buffer.shape(self.param.shape), self.param.device
+        factor = torch.zeros(shape, dtype=fmt.dtype, device=device)
+        if moment := moments.get(fmt.buffer.name):
+            factor.copy_(xla.copyable(shards.whole(moment.read().decode(fmt.dtype))))
+        return Stored(fmt, {fmt.key: factor})
+
+    def low(self, source: Source | None) -> Tensor:
+        spec = self.layout.tensors[LOW]
+        if source is None:
+            return self._wrap(self._empty(spec).zero_(), spec)
+        low = self._part(source.read())
+        same = low.dtype == spec.dtype
+        low = low if same else weights.convert_low(low, spec.dtype)
+        return self._own(low, spec, same and source.borrowed)
 
 
 @torch.no_grad()
@@ -129,14 +156,19 @@ def build(
     """A new state with the entry's moments, and zeros for the `needed` ones that it lacks."""
     present = {*entry.moments, *(buffer.name for buffer in needed)}
     buffers = tuple(buffer for buffer in algorithm.buffers if buffer.name in present)
-    layout = layout_of(buffers, options, param.dtype)
+    layout = layout_of(buffers, options, param)
     _check(name, entry, param, layout)
     state: State = {STEP: torch.tensor(entry.step, dtype=torch.int64, device="cpu")}
-    for fmt in layout.formats:
-        stored = _stored(fmt, entry.moments.get(fmt.buffer.name), param)
-        state |= {**stored.tensors, fmt.scale_key: xla.scalar(stored.scale, param.device)}
+    builder = _Builder(param, layout)
+    for fmt in layout.in_order:
+        stored = builder.moment(fmt, entry.moments, state)
+        state |= {
+            **stored.tensors,
+            fmt.scale_key: xla.scalar(stored.scale, shards.local(param).device),
+        }
     if layout.low:
-        state[LOW] = _low(entry.low, layout.low, param)
+        state[LOW] = builder.low(entry.low)
+    state = {key: state[key] for key in (STEP, *layout.tensors)}
     for key in algorithm.scalars:
         state[key] = torch.zeros((), dtype=compute_dtype(param.dtype), device=param.device)
         if key in entry.scalars:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..formats.base import FLOATS
+from ..formats.base import FLOATS, Format
 from ..formats.layout import LOW
 from ..formats.options import LOW_DTYPES, Options, possible
 from ..rules.base import Algorithm, Buffer, Group, Role
-from ..tensors import shards
+from ..tensors import shards, xla
 from . import checks, names
 from .entry import STEP, Entry, Moment, Source
 from .stamp import STAMP, Stamp
@@ -100,6 +100,11 @@ def read(
             if not isinstance(value, Tensor | Source):
                 value = torch.tensor(checks.number(name + key, value))
             entry.scalars[key] = _source(name + key, value)
+    if not is_stock and (strays := state.keys() - {STAMP, *entry.contents()}):
+        raise CheckpointError(
+            f"{names.flat_key(name, min(strays))!r} belongs to no moment: its buffer is missing, "
+            "or was cast on the way."
+        )
     if group and STAMP in state:
         stamp = Stamp.unpack(checks.step(name + STAMP, state[STAMP]))
         _check_stamp(name, entry, stamp, algorithm, group)
@@ -123,10 +128,30 @@ def _read_moment(name: str, buffer: Buffer, state: Mapping[str, Any]) -> Moment 
             f"{names.flat_key(name, buffer.name)!r} is missing, though its scale is there."
         )
     source = _source(names.flat_key(name, keys[0]), state[keys[0]])
-    for fmt in formats:
-        if fmt.dtype == source.dtype:
-            return Moment(fmt, {fmt.key: source}, checks.scale(flat, scale))
-    raise CheckpointError(f"{source.key!r} is {source.dtype}, which no moment is stored in.")
+    if not (formats := [fmt for fmt in formats if fmt.dtype == source.dtype]):
+        raise CheckpointError(f"{source.key!r} is {source.dtype}, which no moment is stored in.")
+    fmt = next((fmt for fmt in formats if fmt.tensors.keys() <= state.keys()), formats[0])
+    return Moment(fmt, _sources(name, fmt, source.shape, state), checks.scale(flat, scale))
+
+
+def _sources(
+    name: str, fmt: Format, shape: tuple[int, ...], state: Mapping[str, Any]
+) -> dict[str, Source]:
+    """What a format reads. Block numbers are checked now, each rank its own part."""
+    sources = {}
+    for key, spec in fmt.reads.items():
+        if key not in state:
+            raise CheckpointError(f"{names.flat_key(name, key)!r} is missing.")
+        source = sources[key] = _source(names.flat_key(name, key), state[key])
+        if (source.dtype, source.shape) != (spec.dtype, spec.shape(shape)):
+            raise CheckpointError(
+                f"{source.key!r} is {source.dtype} of the shape {list(source.shape)}, not "
+                f"{spec.dtype} of the shape {list(spec.shape(shape))}."
+            )
+    numbers = {key: shards.local(sources[key].read()) for key in fmt.tensors if key != fmt.key}
+    if key := fmt.damage({key: xla.copyable(tensor) for key, tensor in numbers.items()}):
+        raise CheckpointError(f"{sources[key].key!r} is damaged: no block can have such numbers.")
+    return sources
 
 
 def _check_present(name: str, entry: Entry, algorithm: Algorithm, group: Group) -> None:

@@ -21,8 +21,9 @@ def _live(tensor: Tensor) -> tuple[Tensor, Moment] | None:
         formats = [fmt for b in buffers for fmt in possible(b) if fmt.dtype == tensor.dtype]
         for state in list(optimizer.state.values()):
             for fmt in formats:
-                if state.get(fmt.key) is tensor:
-                    return state[fmt.scale_key], Moment(fmt, {fmt.key: Source.of("tensor", tensor)})
+                if state.get(fmt.key) is tensor and fmt.reads.keys() <= state.keys():
+                    sources = {key: Source.of(key, state[key]) for key in fmt.reads}
+                    return state[fmt.scale_key], Moment(fmt, sources)
     return None
 
 

@@ -123,7 +123,7 @@ class Store:
                     for b in algorithm.buffers
                     if f"{b.name}_scale" in state or b.stock_key in state
                 )
-                fits = building.has_formats(state, layout_of(present, options, param.dtype))
+                fits = building.has_formats(state, layout_of(present, options, param))
                 if not fits and (entry := self.entry(param, group)):
                     rebuilt[param] = self.build(param, group, entry, complete=False)
         self.state.update(rebuilt)

@@ -24,11 +24,11 @@ def in_memory_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [tensor.permute(order) for tensor in tensors]
 
 
-def dense_like(tensor: Tensor, model: Tensor) -> bool:
-    """Whether a tensor's elements lie in memory as those of `torch.empty_like(model)` do."""
+def dense_like(tensor: Tensor, model: Tensor, memory_format: torch.memory_format) -> bool:
+    """Whether a tensor's elements lie in memory as `torch.empty_like` would lay out the model's."""
     if on_xla(tensor) or tensor.is_neg():
         return on_xla(tensor)
-    if model.is_contiguous():
+    if memory_format is torch.contiguous_format or model.is_contiguous():
         return tensor.is_contiguous()
     wanted = torch.empty_like(model, device="meta").stride()
     steps = zip(tensor.shape, tensor.stride(), wanted, strict=True)

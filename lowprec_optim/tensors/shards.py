@@ -44,6 +44,15 @@ def process_groups(tensor: Any) -> tuple[Any, ...]:
     )
 
 
+def parts_along(tensor: Any) -> dict[int, int]:
+    """For each dimension that a tensor is sharded along, the number of parts."""
+    parts: dict[int, int] = {}
+    for index, placement in enumerate(tensor.placements if is_dtensor(tensor) else ()):
+        if (dim := getattr(placement, "dim", None)) is not None:
+            parts[dim] = parts.get(dim, 1) * tensor.device_mesh.size(index)
+    return parts
+
+
 def mesh_groups(tensor: Any) -> list[Any]:
     """One process group for each dimension of a sharded tensor's mesh, replicated ones too."""
     mesh = tensor.device_mesh
@@ -70,15 +79,21 @@ def part_like(tensor: Any, model: Any) -> Tensor:
     return local(distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None))
 
 
-def wrap_like(part: Tensor, model: Any) -> Tensor:
-    """The tensor, sharded as `model` is, of which this rank holds `part`."""
+def wrap_like(part: Tensor, model: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """The tensor, sharded as `model` is, of which this rank holds `part`.
+
+    It has the model's shape and strides or, given a shape, is contiguous.
+    """
     if not is_dtensor(model):
         return part
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(
-        part, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
+    # `DTensor.from_local` would move an offloaded shard to its mesh's device.
+    outline = model if shape is None else torch.empty(shape, device="meta")
+    meta = type(model._spec.tensor_meta)(outline.shape, outline.stride(), part.dtype)
+    spec = type(model._spec)(model.device_mesh, model.placements, meta)
+    wrapped: Tensor = DTensor(part, spec, requires_grad=False)
+    return wrapped
 
 
 def _device_for(group: Any, device: torch.device) -> torch.device:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
@@ -11,15 +11,28 @@ from llvmlite import ir
 from ...formats import dither
 from ...formats.base import Extent
 from ...formats.bits import from_bits
+from ...formats.blocks import BLOCK
 from ...formats.scaled16 import Scaled16
 from .. import table
 from ..program import Program
 from .emitter import I32, I64, LLVMEmitter, lane_numbers
 
 LANES = 16
-TILE = 2048
-TILES_PER_CHUNK = 16
-CHUNK = TILE * TILES_PER_CHUNK
+CHUNK = 2**15
+
+
+def tile_size(program: Program) -> int:
+    """A tile with blocks is smaller, since more of its values wait in the first-level cache."""
+    return 1024 if program.layout.blocked else 2048
+
+
+class Tile(NamedTuple):
+    place: ir.Value
+    end: ir.Value
+    """Where it starts and ends, if every short block is counted as whole."""
+    start: ir.Value
+    stop: ir.Value
+    """Its first element, and the one after its last."""
 
 
 class Task(IntEnum):
@@ -44,6 +57,7 @@ class Chunk:
     ) -> None:
         self.e, self.b, self.program, self.task = emitter, emitter.builder, program, task
         self._number, self._job = number, self._integer(task[Task.CHUNK_JOBS], number)
+        self.tile_size = tile_size(program)
         columns = table.columns(program)
         self.row = {
             key: self._integer(task[Task.ROWS], self._at(self._job, len(columns), place))
@@ -75,17 +89,25 @@ class Chunk:
         return walk + (dither.walk(across) + self._offsets[stream])
 
     @contextmanager
-    def tiles(self) -> Iterator[tuple[ir.Value, ir.Value]]:
-        """Loop over the tiles, each as its first element and the one after its last."""
+    def tiles(self) -> Iterator[Tile]:
         stop = self._up_to(self._start, CHUNK, self.row[table.SIZE])
-        with self.e.loop(self._start, stop, TILE) as start:
-            yield start, self._up_to(start, TILE, stop)
+        with self.e.loop(self._start, stop, self.tile_size) as place:
+            end = self._up_to(place, self.tile_size, stop)
+            yield Tile(place, end, self._element(place), self._element(end))
+
+    def _element(self, place: ir.Value) -> ir.Value:
+        """The index of the element at the start of a block."""
+        if not self.program.layout.blocked:
+            return place
+        b, length = self.b, self.row[table.ROW]
+        padded = b.and_(b.add(length, I64(BLOCK - 1)), I64(-BLOCK))
+        return b.add(b.mul(b.udiv(place, padded), length), b.urem(place, padded))
 
     def elements(
         self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value, int], None]
     ) -> None:
         """Loop over whole vectors, then over what is left."""
-        middle = self.b.and_(stop, I64(-LANES))
+        middle = self.b.add(start, self.b.and_(self.b.sub(stop, start), I64(-LANES)))
         for first, last, lanes in ((start, middle, LANES), (middle, stop, 1)):
             with self.e.loop(first, last, lanes) as index:
                 body(index, lanes)
@@ -94,10 +116,10 @@ class Chunk:
         """A moment's place in `PEAKS` and `FIRST_SHIFTS`."""
         return self._at(self._job, self.program.peak_count, self.program.rescaled.index(fmt))
 
-    def of_tile(self, start: ir.Value, fmt: Scaled16) -> ir.Value:
+    def of_tile(self, which: Tile, fmt: Scaled16) -> ir.Value:
         """A moment's place in `SHIFTS`."""
-        within = self.b.udiv(self.b.sub(start, self._start), I64(TILE))
-        tile = self.b.add(self.b.mul(self._number, I64(TILES_PER_CHUNK)), within)
+        within = self.b.udiv(self.b.sub(which.place, self._start), I64(self.tile_size))
+        tile = self.b.add(self.b.mul(self._number, I64(CHUNK // self.tile_size)), within)
         return self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt))
 
     def _integer(self, array: ir.Value, index: ir.Value) -> ir.Value:

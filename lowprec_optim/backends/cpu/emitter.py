@@ -16,6 +16,7 @@ I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 TYPES = {
     torch.bool: ir.IntType(1),
     torch.int8: I8,
+    torch.uint8: I8,
     torch.int16: I16,
     torch.int32: I32,
     torch.float16: I16,
@@ -97,10 +98,13 @@ class LLVMEmitter:
                 return builder.bitcast(builder.fptrunc(value, half), result)
             return builder.fpext(builder.bitcast(value, half), result)
         if dtype.is_floating_point:
-            return builder.fptrunc(value, result)
-        return (builder.sext if dtype.itemsize > operand.dtype.itemsize else builder.trunc)(
-            value, result
-        )
+            narrow = builder.fptrunc if operand.dtype.is_floating_point else builder.sitofp
+            return narrow(value, result)
+        if operand.dtype.is_floating_point:
+            return builder.fptosi(value, result)
+        if dtype.itemsize < operand.dtype.itemsize:
+            return builder.trunc(value, result)
+        return (builder.sext if operand.dtype.is_signed else builder.zext)(value, result)
 
     def can_truncate(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float16 and self.halves is Halves.F16C
@@ -185,10 +189,10 @@ class Extreme:
     It compares bits, so NaN is the largest, and anything with a sign counts as NaN.
     """
 
-    def __init__(self, emitter: LLVMEmitter, smallest: bool = False) -> None:
-        self._e = emitter
+    def __init__(self, emitter: LLVMEmitter, smallest: bool = False, width: int = 8) -> None:
+        self._e, self._width = emitter, width
         self._op, self._start = ("umin", I32(MAGNITUDE)) if smallest else ("umax", I32(0))
-        self._cells = {count: emitter.allocate(count) for count in (1, 8)}
+        self._cells = {count: emitter.allocate(count) for count in (1, width)}
         self.reset()
 
     def reset(self) -> None:
@@ -204,12 +208,12 @@ class Extreme:
     def add(self, index: ir.Value, lanes: int, size: Any) -> None:
         bits = size.view(torch.int32).handle
         # Folding a long vector into 8 lanes saves registers.
-        for part in self._e.eights(bits) if lanes > 1 else [bits]:
+        for part in self._e.eights(bits) if lanes > self._width else [bits]:
             self._e.store(self._cells[_lanes(part)], I64(0), self._combine(part), _lanes(part))
 
     def value(self) -> Any:
-        vector = self._e.load(self._cells[8], I64(0), torch.int32, 8).handle
-        across = self._e.call(f"llvm.vector.reduce.{self._op}.v8i32", I32, vector)
+        vector = self._e.load(self._cells[self._width], I64(0), torch.int32, self._width).handle
+        across = self._e.call(f"llvm.vector.reduce.{self._op}.v{self._width}i32", I32, vector)
         bits = self._e.call("llvm.umin.i32", I32, self._combine(across).handle, I32(MAGNITUDE))
         return self._e.symbol(bits, torch.int32).view(torch.float32)
 

@@ -1,4 +1,4 @@
-"""The tuned loop over one tile.
+"""The tuned loop over one tile that has no blocks.
 
 It runs the program as it is, but for the encoding of rescaled moments, which needs the tile's peak.
 Those are stored at once as if all were normal numbers at the first shift, and their fp32 values are
@@ -6,16 +6,16 @@ kept in the cache. Only where that was not so does a second loop encode them in 
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from llvmlite import ir
 
 from ...formats import dither
-from ...formats.base import Extent
+from ...formats.base import Extent, Ops
 from ...formats.bits import finite_size, power
 from ...formats.scaled16 import Scaled16
-from .chunk import LANES, TILE, Chunk
+from .chunk import LANES, Chunk, Tile
 from .emitter import I64, Extreme
 from .pipeline import Pipeline
 
@@ -23,11 +23,9 @@ PREFETCH = 512
 
 
 class FlatTile:
-    def __init__(
-        self, chunk: Chunk, start: ir.Value, stop: ir.Value, firsts: dict[Scaled16, Any]
-    ) -> None:
-        self._chunk, self._start, self._stop, self._firsts = chunk, start, stop, firsts
-        self._e, self._loop = chunk.e, Pipeline(chunk.e, TILE)
+    def __init__(self, chunk: Chunk, tile: Tile, firsts: dict[Scaled16, Any]) -> None:
+        self._chunk, self._start, self._stop, self._firsts = chunk, tile.start, tile.stop, firsts
+        self._e, self._loop = chunk.e, Pipeline(chunk.e, chunk.tile_size)
         phases = (partial(chunk.phase, stream) for stream in range(dither.STREAMS))
         self._phases = [self._loop.input(torch.int32, phase) for phase in phases]
 
@@ -45,7 +43,7 @@ class FlatTile:
             tensors[key] = loop.input(program.tensors[key].dtype, partial(self._load, key))
         _, values = update = program.advance(tensors, list(map(loop.fixed, chunk.coefficients)))
         tuned = {key for fmt in program.rescaled for key in (fmt.key, fmt.scale_key)}
-        for key, result in program.encode(update, tensors, self).items():
+        for key, result in program.encode(update, tensors, cast(Ops, self)).items():
             if key not in tuned:
                 loop.output(result, partial(chunk.store, key))
         guesses = {fmt: self._guess(fmt, values[fmt.key]) for fmt in program.rescaled}

@@ -16,6 +16,7 @@ from llvmlite import ir
 from ...formats import dither
 from ...formats.scaled16 import Scaled16
 from ..program import Program
+from .blocked import BlockedTile
 from .chunk import Chunk, Task
 from .emitter import I32, I64, Extreme, Halves, LLVMEmitter
 from .flat import FlatTile
@@ -56,11 +57,12 @@ def _update(chunk: Chunk) -> None:
     with chunk.b.if_then(chunk.is_first):
         for fmt, first in firsts.items():
             e.store(chunk.task[Task.FIRST_SHIFTS], chunk.of_job(fmt), first.to(torch.int8))
+    kind = BlockedTile if chunk.program.layout.blocked else FlatTile
     peaks = {fmt: Extreme(e) for fmt in formats}
-    with chunk.tiles() as (start, stop):
-        for fmt, (peak, shift) in FlatTile(chunk, start, stop, firsts).run(scalars).items():
-            peaks[fmt].add(start, 1, peak)
-            e.store(chunk.task[Task.SHIFTS], chunk.of_tile(start, fmt), shift.to(torch.int8))
+    with chunk.tiles() as tile:
+        for fmt, (peak, shift) in kind(chunk, tile, firsts).run(scalars).items():
+            peaks[fmt].add(tile.start, 1, peak)
+            e.store(chunk.task[Task.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
     for fmt, extreme in peaks.items():
         pointer = e.element(chunk.task[Task.PEAKS], chunk.of_job(fmt), I32)
         chunk.b.atomic_rmw("max", pointer, extreme.value().view(torch.int32).handle, "monotonic")
@@ -81,10 +83,10 @@ def _rescale(chunk: Chunk) -> None:
         first = e.load(task[Task.FIRST_SHIFTS], chunk.of_job(fmt), torch.int8)
         final = fmt.final_shift(peak, first.to(torch.int32))
         scales[fmt.scale_key] = fmt.scale(final)
-        with chunk.tiles() as (start, stop):
-            own = e.load(task[Task.SHIFTS], chunk.of_tile(start, fmt), torch.int8).to(torch.int32)
+        with chunk.tiles() as tile:
+            own = e.load(task[Task.SHIFTS], chunk.of_tile(tile, fmt), torch.int8).to(torch.int32)
             with chunk.b.if_then((own != final).handle):
-                chunk.elements(start, stop, partial(move, fmt, own, final))
+                chunk.elements(tile.start, tile.stop, partial(move, fmt, own, final))
     with chunk.b.if_then(chunk.is_first):
         for key, scale in scales.items():
             chunk.store(key, I64(0), 1, scale)

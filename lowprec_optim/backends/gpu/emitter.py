@@ -12,6 +12,7 @@ from ..tracing import COMPARISONS, Symbol
 TYPES = {
     torch.bool: "tl.int1",
     torch.int8: "tl.int8",
+    torch.uint8: "tl.uint8",
     torch.int16: "tl.int16",
     torch.int32: "tl.int32",
     torch.float16: "tl.float16",

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ...formats import weights
-from ...formats.base import Extent
+from ...formats.base import GRAD, Extent
 from ...formats.layout import LOW
 from ...formats.stored import Stored
 from ...transaction import Transaction
-from ..program import GRAD, WEIGHT, Batch, Job, Launch, Program
+from ..program import WEIGHT, Batch, Job, Launch, Program
 from ..torch_ops import TorchLaunch
 from .kernel import TILE
 
