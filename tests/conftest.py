@@ -34,8 +34,9 @@ SLOW_TO_INTERPRET = {
     "test_centered_rmsprop_survives_nearly_constant_gradients": 1,
     "test_each_parameter_counts_its_own_steps": 1,
     "test_fp16_moments_move_the_weights_alike": 1,
-    "test_gradients_as_wide_as_an_embedding_tables": 1,
-    "test_idle_elements_stay_finite_without_eps": 1,
+    "test_gradients_as_wide_as_an_embedding_tables": 0,
+    "test_idle_elements_stay_finite_without_eps": 0,
+    "test_resume_is_exact": 3,
     "test_small_weight_decay_neither_stalls_nor_races": 0,
     "test_torchs_own_valid_inputs": 1,
 }
@@ -51,8 +52,8 @@ def pytest_addoption(parser):
 
 def sample(items):
     """A few cases of one test that have, between them, every value of each parameter."""
-    if os.environ.get("TRITON_INTERPRET") == "1" and items[0].originalname in SLOW_TO_INTERPRET:
-        return items[: SLOW_TO_INTERPRET[items[0].originalname]]
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    limit = SLOW_TO_INTERPRET.get(items[0].originalname) if interpreted else None
     values = {
         item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in items
     }
@@ -60,7 +61,7 @@ def sample(items):
     while True:
         best = min(items, key=lambda item: sorted(uses[value] for value in values[item]))
         if all(uses[value] for value in values[best]):
-            return chosen
+            return chosen[:limit]
         uses.update(values[best])
         chosen.append(best)
 
