@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.program import GRAD, GRAD_FACTOR, send
+from ..formats.base import compute_dtype
 from ..formats.options import OPTIONS
 from ..rules.base import Group
 from ..state.entry import State
@@ -38,7 +39,7 @@ class Request:
         self.written: list[Tensor] = []
         """What kernels change through pointers, where autograd cannot see it."""
         self._inputs: dict[int, dict[str, Tensor]] = {}
-        self._factor, self._factors = grad_factor, dict[torch.device, Tensor]()
+        self._factor, self._factors = grad_factor, dict[tuple[Any, ...], Tensor]()
         self.has_factor = grad_factor is not None
         self._sent: dict[tuple[Any, ...], Tensor] = {}
         self.types = list(map(type, chain(self.params, self.grads)))
@@ -50,18 +51,20 @@ class Request:
             self._sent[arguments] = send(*arguments)
         return self._sent[arguments]
 
-    def factor_on(self, device: torch.device) -> Tensor:
-        if device not in self._factors and self._factor is not None:
-            self._factors[device] = self._factor.to(device, torch.float32)
-        return self._factors[device]
+    def factor_on(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+        if (device, dtype) not in self._factors and self._factor is not None:
+            self._factors[device, dtype] = self._factor.to(device, dtype)
+        return self._factors[device, dtype]
 
     def inputs(self, place: int) -> dict[str, Tensor]:
         """Remembered, since a gradient that is sharded unlike its parameter takes a collective."""
         if place not in self._inputs:
             grad = self.grads[place]
             grad = shards.part_like(grad, self.params[place]) if shards.is_dtensor(grad) else grad
-            factor = {GRAD_FACTOR: self.factor_on(grad.device)} if self.has_factor else {}
-            self._inputs[place] = {GRAD: grad, **factor}
+            inputs = self._inputs[place] = {GRAD: grad}
+            if self.has_factor:
+                dtype = compute_dtype(self.params[place].dtype)
+                inputs[GRAD_FACTOR] = self.factor_on(grad.device, dtype)
         return self._inputs[place]
 
     def survey(self, ours: Sequence[bool], sized: Sequence[bool]) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends.runner import Runner
 from ..state.store import Store
+from . import clipping
 from .plan import Plan
 from .request import Request, Selection
 
@@ -26,6 +27,17 @@ class Stepper:
         self.runner = runner
         self._plans: dict[int, Plan] = {}
         """The last plan of each selection, under the `id` of its first parameter."""
+        self.max_grad_norm: float | None = None
+        self.grad_norm: Tensor | None = None
+
+    def step_all(self, store: Store) -> None:
+        """Step every parameter that has a gradient, clipped to `max_grad_norm`."""
+        norm = factor = None
+        if self.max_grad_norm is not None:
+            norm = clipping.grad_norm(store.params())
+            factor = clipping.factor(norm, self.max_grad_norm)
+        self.step(store, [(group, group["params"]) for group in store.groups], factor)
+        self.grad_norm = norm
 
     @torch.no_grad()
     def step(self, store: Store, selection: Selection, grad_factor: Tensor | None = None) -> None:

@@ -34,6 +34,7 @@ class Adafactor(Optimizer):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         if lr is not None and relative_step:
             raise ValueError("Cannot combine manual `lr` and `relative_step=True` options")
@@ -59,9 +60,8 @@ class Adafactor(Optimizer):
             "relative_step": relative_step,
             "warmup_init": warmup_init,
         }
-        super().__init__(
-            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
-        )
+        storage = moment_dtype, second_moment, extra_weight_bits
+        super().__init__(params, defaults, storage, backend, max_grad_norm)
 
     def _check_group(self, group: Group) -> None:
         if group["lr"] is None and not group["relative_step"]:

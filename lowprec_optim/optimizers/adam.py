@@ -22,6 +22,8 @@ class Adam(Optimizer):
         extra_weight_bits: 8 or 16 keeps that many more bits of each bf16 weight. Unset or 0:
             updates to 16-bit weights are dithered.
         backend: "auto", "torch", "numba" or "triton". Unset: `LOWPREC_BACKEND`, then "auto".
+        max_grad_norm: Clip the gradients of all groups to this joint norm inside the step, as
+            `clip_grad_norm_` would before it. `.grad` is not changed.
 
     The first three are valid in a param group too. `foreach` and `fused` change nothing.
     """
@@ -48,6 +50,7 @@ class Adam(Optimizer):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = stock_defaults(
             TorchAdam,
@@ -63,9 +66,8 @@ class Adam(Optimizer):
             fused=fused,
             decoupled_weight_decay=decoupled_weight_decay,
         )
-        super().__init__(
-            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
-        )
+        storage = moment_dtype, second_moment, extra_weight_bits
+        super().__init__(params, defaults, storage, backend, max_grad_norm)
 
 
 class AdamW(Adam):
@@ -91,6 +93,7 @@ class AdamW(Adam):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -109,4 +112,5 @@ class AdamW(Adam):
             second_moment=second_moment,
             extra_weight_bits=extra_weight_bits,
             backend=backend,
+            max_grad_norm=max_grad_norm,
         )

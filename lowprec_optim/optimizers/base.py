@@ -1,5 +1,6 @@
 """The base of every optimizer: torch's interface, over the store and the engine."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, overload
 
@@ -13,12 +14,20 @@ from ..backends.runner import Runner
 from ..checkpoint import live, matching
 from ..checkpoint import state_dict as state_dicts
 from ..checkpoint.model import Checkpoint
+from ..engine import clipping, zero
+from ..engine.backward import HANDLES, BackwardHandle
 from ..engine.stepper import Stepper
 from ..rules.base import Algorithm, Group
 from ..state import settings
 from ..state.settings import Storage
-from ..state.store import LEDGERS, Ledger, Store
+from ..state.store import LEDGERS, Ledger, Store, store_of, unwrap
 from ..state.template import Template
+
+_NO_JOINT_NORM = (
+    "max_grad_norm does not work with step_in_backward: the joint norm is known only when the last "
+    "gradient is. Use step_in_backward(max_tensor_norm=...), which clips each tensor alone."
+)
+_NOT_IN_GROUPS = "max_grad_norm is an argument of the optimizer, not of a param group."
 
 
 class _BetweenSteps:
@@ -51,9 +60,15 @@ class Optimizer(torch.optim.Optimizer):
     param_groups: Any = _BetweenSteps()
 
     def __init__(
-        self, params: ParamsT, defaults: Group, storage: Storage, backend: str | None
+        self,
+        params: ParamsT,
+        defaults: Group,
+        storage: Storage,
+        backend: str | None,
+        max_grad_norm: float | None = None,
     ) -> None:
         self._set_up(Runner(backend), {})
+        self.max_grad_norm = max_grad_norm
         super().__init__(
             params, {**defaults, **settings.storage_defaults(storage, self._variables)}
         )
@@ -65,12 +80,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
-        return super().__getstate__() | own
+        return super().__getstate__() | own | {"_max_grad_norm": self.max_grad_norm}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_runner" in state:
             self._set_up(state.pop("_runner"), state.pop("_adopted"))
+            self.max_grad_norm = state.pop("_max_grad_norm", None)
         super().__setstate__(state)
         LEDGERS[self] = self._ledger
 
@@ -88,6 +104,36 @@ class Optimizer(torch.optim.Optimizer):
         """The name of the backend of each device that has stepped."""
         return dict(self._stepper.runner.active)
 
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The joint norm that each step clips the gradients to. No state dict holds it."""
+        return self._stepper.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        limit = clipping.parse_limit("max_grad_norm", value)
+        if limit is not None and unwrap(self) in HANDLES:
+            raise ValueError(_NO_JOINT_NORM)
+        self._stepper.max_grad_norm = limit
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm before clipping. None if it had no `max_grad_norm`."""
+        return self._stepper.grad_norm
+
+    def step_in_backward(self, max_tensor_norm: float | None = None) -> BackwardHandle:
+        """From now on, update each parameter during backward and free its gradient at once.
+
+        Go on calling `step()`, which ends the step. The handle has `remove()`, and the context
+        `paused()` for accumulating gradients.
+
+        Args:
+            max_tensor_norm: Clip each parameter's gradient to this norm, on its own.
+        """
+        if self.max_grad_norm is not None:
+            raise ValueError(_NO_JOINT_NORM)
+        return BackwardHandle(store_of(self), self._stepper, max_tensor_norm)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         # torch checks the group on its own. Whether it must have names is decided here.
         others, self.param_groups[:] = list(self.param_groups), []
@@ -101,6 +147,13 @@ class Optimizer(torch.optim.Optimizer):
             extra = sorted(param_group.keys() - {"params", "param_names", *self.defaults})
             raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
+        if param_group.get("max_grad_norm") is not None:
+            if self.max_grad_norm is not None:
+                raise ValueError(
+                    f"{_NOT_IN_GROUPS} ZeroRedundancyOptimizer puts it there, and does not support "
+                    "it: each rank's optimizer sees only some gradients. Use clip_grad_norm_."
+                )
+            warnings.warn(f"{_NOT_IN_GROUPS} There it clips nothing.", stacklevel=2)
         if not {p for group in others for p in group["params"]}.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         borrowed = "param_names" in self._ledger.adopted.get(0, {})
@@ -127,8 +180,13 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def _step(self) -> None:
-        store = self._store
-        self._stepper.step(store, [(group, group["params"]) for group in store.groups])
+        store, handle = self._store, HANDLES.get(self)
+        zero.check(store, clips=self.max_grad_norm is not None, in_backward=handle is not None)
+        if handle:
+            self._stepper.grad_norm = None
+            handle._end_step(store)
+        else:
+            self._stepper.step_all(store)
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded fp32 copies of a parameter's moments, by name. Zeros before its first step."""

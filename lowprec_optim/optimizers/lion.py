@@ -26,6 +26,7 @@ class Lion(Optimizer):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         check_range("learning rate", lr)
         check_range("weight_decay value", weight_decay)
@@ -33,6 +34,5 @@ class Lion(Optimizer):
         check_range("beta parameter at index 0", beta1, 1.0)
         check_range("beta parameter at index 1", beta2, 1.0)
         defaults = {"lr": lr, "betas": (beta1, beta2), "weight_decay": weight_decay}
-        super().__init__(
-            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
-        )
+        storage = moment_dtype, second_moment, extra_weight_bits
+        super().__init__(params, defaults, storage, backend, max_grad_norm)

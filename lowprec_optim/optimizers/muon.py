@@ -33,6 +33,7 @@ class Muon(Optimizer):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = stock_defaults(
             TorchMuon,
@@ -45,9 +46,8 @@ class Muon(Optimizer):
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
         )
-        super().__init__(
-            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
-        )
+        storage = moment_dtype, second_moment, extra_weight_bits
+        super().__init__(params, defaults, storage, backend, max_grad_norm)
 
     def _check_group(self, group: Group) -> None:
         if group["ns_steps"] >= 100:

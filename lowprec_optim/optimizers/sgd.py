@@ -31,6 +31,7 @@ class SGD(Optimizer):
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,
         backend: str | None = None,
+        max_grad_norm: float | None = None,
     ) -> None:
         defaults = stock_defaults(
             TorchSGD,
@@ -44,6 +45,5 @@ class SGD(Optimizer):
             differentiable=differentiable,
             fused=fused,
         )
-        super().__init__(
-            params, defaults, (moment_dtype, second_moment, extra_weight_bits), backend
-        )
+        storage = moment_dtype, second_moment, extra_weight_bits
+        super().__init__(params, defaults, storage, backend, max_grad_norm)

@@ -81,7 +81,7 @@ def wrap_like(part: Tensor, model: Any) -> Tensor:
     )
 
 
-def _device_for(group: Any, device: torch.device) -> torch.device:
+def device_for(group: Any, device: torch.device) -> torch.device:
     """A device that a group can reduce on. Offloaded shards may have a group for the GPU only."""
     kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
     return device if device.type in kinds else torch.device(kinds[0])
@@ -97,7 +97,7 @@ def agreement(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> Work:
 
 
 def _all_reduce(group: Any, tensors: Sequence[Tensor]) -> Work:
-    device = _device_for(group, tensors[0].device)
+    device = device_for(group, tensors[0].device)
     own = torch.cat([tensor.flatten().to(device) for tensor in tensors])
     merged = own.clone()
 

@@ -25,6 +25,7 @@ from .sharding import (
     state,
     step,
 )
+from .test_fitting import assert_clips_as_torch
 from .test_sharded_steps import assert_follows, hard_gradients, scales, twins
 
 
@@ -101,3 +102,9 @@ def test_a_failure_reaches_the_far_corner(tmp_path, make):
     with pytest.raises(FileNotFoundError, match="absent"):
         lp.save(opt, tmp_path / "absent" / "file")
     assert_identical(everything(opt), before)
+
+
+@on_ranks(4)
+def test_the_gradient_norm_counts_each_element_once():
+    assert_clips_as_torch(list(hybrid().parameters()), 3.0, reductions=1)
+    assert_clips_as_torch(list(tensor_parallel().parameters()), 3.0, reductions=2)

@@ -1,0 +1,53 @@
+"""Refusing what would go wrong silently under DeepSpeed's ZeRO.
+
+ZeRO replaces an optimizer's parameters by flat partitions, and leaves no mark on either. Its
+wrapper is therefore looked for among the callers of `step`.
+"""
+
+import inspect
+import sys
+from typing import Any
+
+from ..state.store import Store
+
+_WRAPPERS = {"DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"}
+
+
+def _wrapper_of(optimizer: object) -> Any:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("deepspeed."):
+            caller = frame.f_locals.get("self")
+            partitions = _WRAPPERS & {cls.__name__ for cls in type(caller).__mro__}
+            if partitions and getattr(caller, "optimizer", None) is optimizer:
+                return caller
+    return None
+
+
+def check(store: Store, clips: bool, in_backward: bool) -> None:
+    """Raise if ZeRO is taking this step, with a feature that does not work."""
+    if "deepspeed" not in sys.modules or (wrapper := _wrapper_of(store.optimizer)) is None:
+        return
+    whole = [each.name for each in map(store.algorithm_of, store.groups) if each.whole]
+    if getattr(wrapper, "elastic_checkpoint", False):
+        problem = (
+            '"elastic_checkpoint" restores one rank\'s scales on all ranks, which would corrupt '
+            "the moments. Turn it off."
+        )
+    elif getattr(wrapper, "swap_optimizer", False):
+        problem = (
+            "offload to NVMe treats all state as fp32 tensors of the partition's size, which "
+            'would corrupt the moments and their scales. Offload to "cpu".'
+        )
+    elif whole:
+        problem = f"{whole[0]} gets flat partitions, and it needs each tensor's shape."
+    elif clips:
+        problem = (
+            "max_grad_norm would clip each partition by its own norm. Set "
+            '"gradient_clipping" in DeepSpeed\'s config instead.'
+        )
+    elif in_backward:
+        problem = "step_in_backward never sees a gradient. ZeRO stage 2 frees them by itself."
+    else:
+        return
+    raise RuntimeError(f"Under DeepSpeed's ZeRO, {problem}")

@@ -1,0 +1,160 @@
+"""Clipping inside the step, and stepping in backward, on several ranks."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.nn.utils import clip_grad_norm_
+
+import lowprec_optim as lp
+
+from ..helpers import error, flat, params_of, randn
+from .ranks import on_ranks
+from .sharding import (
+    adamw,
+    assert_identical,
+    assert_same_on_all_ranks,
+    collectives,
+    everything,
+    fit,
+    mesh,
+    pair,
+    plain_model,
+    sharded_model,
+    step,
+    weights,
+)
+from .test_replicas import replicated
+from .test_sharded_steps import fsdp1
+
+
+def layers_sharded(**options):
+    model = plain_model()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh(), **options)
+    return model
+
+
+def assert_clips_as_torch(params, last, reductions):
+    opt = lp.SGD(params, lr=1.0, backend="torch", max_grad_norm=0.5)
+    start = weights(opt)
+    stock = torch.optim.SGD([t.clone().requires_grad_() for t in start], lr=1.0)
+    grads = randn([p.shape for p in params], 1)
+    grads[0].view(-1)[-1] = last  # In the last rank's shard.
+    step(opt, grads)
+    for param, grad in zip(params_of(stock), grads, strict=True):
+        param.grad = grad
+    norm = clip_grad_norm_(params_of(stock), 0.5)
+    stock.step()
+    torch.testing.assert_close(opt.grad_norm, norm, rtol=1e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(weights(opt), weights(stock), rtol=0, atol=1e-6, equal_nan=True)
+    assert_same_on_all_ranks(opt.grad_norm)
+    assert [name for name, _ in collectives(opt.step)] == ["gloo:all_reduce"] * reductions
+
+
+@pytest.mark.parametrize("last", [3.0, math.inf, math.nan])
+@on_ranks(2)
+def test_the_norm_spans_shards_and_counts_replicas_once(last):
+    copied = distribute_tensor(torch.ones(5), mesh(), [Replicate()]).requires_grad_()
+    params = [*sharded_model().parameters(), copied, torch.ones(9, requires_grad=True)]
+    assert_clips_as_torch(params, last, reductions=1)
+
+
+@on_ranks(2)
+def test_a_partial_gradient_is_summed_before_its_norm():
+    param = distribute_tensor(torch.zeros(4), mesh(), [Shard(0)]).requires_grad_()
+    param.grad = DTensor.from_local(torch.full((4,), 1.0 + dist.get_rank()), mesh(), [Partial()])
+    opt = lp.SGD([param], backend="torch", max_grad_norm=1.0)
+    opt.step()
+    assert float(opt.grad_norm) == pytest.approx(6.0)
+
+
+@on_ranks(2)
+def test_clipped_replicas_stay_identical():
+    _, opt = pair(replicated, 4, max_grad_norm=0.01)
+    assert opt.grad_norm > 0.01
+    assert_same_on_all_ranks(everything(opt))
+
+
+@on_ranks(2)
+def test_wrappers_that_hide_the_other_ranks_gradients_are_refused():
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+        ZeroRedundancyOptimizer(replicated().parameters(), lp.AdamW, max_grad_norm=1.0)
+    for use_orig_params in (False, True):
+        model = fsdp1(use_orig_params=use_orig_params)
+        with pytest.raises(RuntimeError, match=r"max_grad_norm.*FSDP1"):
+            fit(model, adamw(model, moment_dtype="fp32", max_grad_norm=1.0), 1)
+        with pytest.raises(RuntimeError, match=r"step_in_backward.*FSDP1"):
+            adamw(model, moment_dtype="fp32").step_in_backward()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+@on_ranks(2)
+def test_fsdp2_steps_in_backward_to_the_bit(offload):
+    def make():
+        policy = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offload else {}
+        return layers_sharded(**policy)
+
+    (model, opt), (twin, ordinary) = pair(make), pair(layers_sharded)
+    handle = opt.step_in_backward()
+    for number in range(4):
+        first, second = randn([(4, 6)] * 2, 10 * number + dist.get_rank())
+        with handle.paused():
+            model(first).square().mean().backward()
+        model(second).square().mean().backward()
+        assert all(p.grad is None for p in model.parameters())
+        opt.step()
+        twin(first).square().mean().backward()
+        twin(second).square().mean().backward()
+        ordinary.step()
+        ordinary.zero_grad()
+        assert_identical(everything(opt), everything(ordinary))
+
+
+@on_ranks(2)
+def test_max_tensor_norm_is_that_of_the_whole_tensor():
+    model = layers_sharded()
+    opt = lp.SGD(model.parameters(), lr=1e3, backend="torch")
+    opt.step_in_backward(max_tensor_norm=1e-3)
+    before = weights(opt)
+    fit(model, opt, 1)
+    moved = flat((a - b).norm() for a, b in zip(before, weights(opt), strict=True))
+    assert error(moved, torch.ones(6)) < 1e-4
+
+
+@on_ranks(2)
+def test_ddp_is_refused_before_anything_changes():
+    with pytest.raises(RuntimeError, match=r"DDP.*FSDP2"):
+        pair(replicated)[1].step_in_backward()
+    model, opt = pair(plain_model)
+    opt.step_in_backward()
+    before = everything(opt)
+    with pytest.raises(RuntimeError, match=r"DDP.*FSDP2"):
+        fit(torch.nn.parallel.DistributedDataParallel(model), opt, 1)
+    assert_identical(everything(opt), before)
+
+
+@on_ranks(2)
+def test_ranks_may_train_apart_but_not_join_ddp_later():
+    (model, opt), (_, ordinary) = pair(plain_model), pair(plain_model, 3)
+    opt.step_in_backward()
+    assert_identical(everything(fit(model, opt, 3)), everything(ordinary))
+    with pytest.raises(RuntimeError, match="replicas now differ"):
+        fit(torch.nn.parallel.DistributedDataParallel(model), opt, 1)
+
+
+@on_ranks(2)
+def test_averaging_gradients_after_backward_is_refused():
+    model, opt = pair(plain_model)
+    opt.step_in_backward()
+    before = everything(opt)
+    model(torch.full((6,), float(dist.get_rank()))).sum().backward()
+    for param in model.parameters():
+        dist.all_reduce(param.grad)
+    with pytest.raises(RuntimeError, match="drift apart"):
+        opt.step()
+    assert_identical(everything(opt), before)
