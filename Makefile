@@ -17,7 +17,7 @@ NOT_ON_OLDEST := xla distributed \
 # Each value of a test's parameters, but not each combination. `SAMPLE=` runs them all.
 SAMPLE ?= --sample
 
-.PHONY: demo demo-xla test test-triton test-xla test-oldest lint test-wheel test-pins
+.PHONY: demo demo-xla test test-triton test-xla test-oldest test-peers lint test-wheel test-pins
 .PHONY: bench bench-xla quality env xla-env bench-env
 
 demo: $(VENV)/.demo-ready
@@ -42,6 +42,11 @@ test-xla: xla-env
 test-oldest: xla-env
 	OMP_NUM_THREADS=1 $(XLA) $(PYTEST) --dist worksteal $(SAMPLE) -m "not long" \
 		$(NOT_ON_OLDEST:%=--ignore-glob='tests/%') $(ARGS)
+
+# Against bitsandbytes, torchao, DeepSpeed, TRL and the other large packages.
+test-peers: bench-env
+	$(BENCH) -m pip install -q -r tests/peers/requirements.txt
+	OMP_NUM_THREADS=1 $(BENCH) $(PYTEST) --dist loadfile tests/peers $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

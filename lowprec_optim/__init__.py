@@ -16,6 +16,7 @@ from .optimizers.lion import Lion
 from .optimizers.muon import Muon
 from .optimizers.rmsprop import RMSprop
 from .optimizers.sgd import SGD
+from .report.audit import Audit
 from .report.history import History
 from .report.inspection import Report, inspect
 from .state.scale_values import get_scale_value, set_scale_value
@@ -26,6 +27,7 @@ __all__ = [
     "Adafactor",
     "Adam",
     "AdamW",
+    "Audit",
     "CheckpointError",
     "History",
     "Lion",

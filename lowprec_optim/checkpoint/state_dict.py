@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..formats.options import Options, possible
+from ..interop import peers
 from ..rules.base import Algorithm, Group
 from ..state import checks, names, reading
 from . import identify
@@ -71,6 +72,7 @@ def _names_in_order(group: Group) -> Group:
 def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Checkpoint:
     """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
     _check_outline(state_dict)
+    state_dict = peers.as_stock(state_dict)
     saved = state_dict["state"]
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}

@@ -35,6 +35,8 @@ class Ledger:
     """Where each parameter was last seen: its group, its place there, and its place among all."""
     step: Transaction | None = None
     """The step that is under way."""
+    observers: list[Callable[..., None]] = field(default_factory=list)
+    """What the engine calls before it steps some parameters."""
     lock: Any = field(default_factory=threading.RLock)
 
     def finish_step(self) -> None:

@@ -1,0 +1,5 @@
+"""Measuring what each format would do to a run."""
+
+
+class Audit:
+    pass
