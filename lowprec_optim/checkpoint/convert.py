@@ -93,7 +93,10 @@ def check_destination(destination: PathLike, opened: sources.Opened, force: bool
         raise IsADirectoryError(f"{str(path)!r} is a folder. Name the file to write.")
     if not path.exists():
         return
-    if opened.bundled and opened.path and path.samefile(opened.path):
+    shared = [opened.path] if opened.path and opened.bundled else []
+    if opened.path and opened.path.is_dir():
+        shared = [opened.path / ".metadata", *opened.path.glob("*.distcp")]
+    if any(map(path.samefile, shared)):
         raise ValueError(
             f"{str(path)!r} holds more than an optimizer, which would be lost. Write another file."
         )
