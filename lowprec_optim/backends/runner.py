@@ -2,9 +2,10 @@
 
 import importlib
 import os
+import threading
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +37,27 @@ def _torch_launch(batch: Batch) -> Launch:
 
 
 _TORCH = Backend("torch", _torch_launch)
+
+
+def _prepare(name: str, program: Program, device: torch.device) -> Any:
+    """A backend's launch for a program, or why it has none."""
+    outcome = []
+
+    def prepare() -> None:
+        try:
+            module = importlib.import_module(_MODULES[name], __package__)
+            outcome.append(module.prepare(program, device))
+        except Exception as error:
+            outcome.append(error)
+
+    if name == "numba":
+        # Ctrl-C reaches only the main thread, where it would leave numba half imported for good.
+        thread = threading.Thread(target=prepare)
+        thread.start()
+        thread.join()
+    else:
+        prepare()
+    return outcome[0]
 
 
 def parse_backend(backend: object) -> str:
@@ -74,11 +96,11 @@ class Runner:
         name = _FUSED.get(device.type, "torch") if self.backend == "auto" else self.backend
         backend = _TORCH
         if name != "torch":
-            try:
-                module = importlib.import_module(_MODULES[name], __package__)
-                backend = Backend(name, module.prepare(program, device))
-            except Exception as error:
-                self._cannot_use(name, device, error)
+            launch = _prepare(name, program, device)
+            if isinstance(launch, Exception):
+                self._cannot_use(name, device, launch)
+            else:
+                backend = Backend(name, launch)
         self._compiled[program, device] = backend
         return backend
 

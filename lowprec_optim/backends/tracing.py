@@ -10,8 +10,11 @@ from typing import Any, Protocol
 import torch
 
 from ..formats import bits
+from .composite import Composite, Untraceable, untraceable
 
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_ARITHMETIC = ("add", "sub", "mul", "div")
+_PAIRWISE = {"max": "maximum", "min": "minimum"}
 
 
 class Emitter(Protocol):
@@ -28,16 +31,18 @@ class Emitter(Protocol):
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
     def method(self: "Symbol", other: Any) -> Any:
+        if op in _ARITHMETIC and torch.bool in (self.dtype, getattr(other, "dtype", None)):
+            self, other = self.float(), other.float() if isinstance(other, Symbol) else other
         operands = (self, self._like(other))
         if operands[1].dtype != self.dtype:
-            raise TypeError(f"A kernel cannot {op} {self.dtype} and {operands[1].dtype}.")
+            raise Untraceable(f"A kernel cannot {op} {self.dtype} and {operands[1].dtype}.")
         dtype = torch.bool if op in COMPARISONS else self.dtype
         return self._apply(op, dtype, *(reversed(operands) if reflected else operands))
 
     return method
 
 
-class Symbol:
+class Symbol(Composite):
     """A value in a kernel. A bf16 one is held as the int16 of its bits."""
 
     is_xla = False
@@ -46,13 +51,15 @@ class Symbol:
         self.emitter, self.handle, self.dtype = emitter, handle, dtype
 
     def _apply(self, op: str, dtype: torch.dtype, *operands: "Symbol") -> Any:
-        return Symbol(self.emitter, self.emitter.apply(op, dtype, *operands), dtype)
+        return type(self)(self.emitter, self.emitter.apply(op, dtype, *operands), dtype)
 
     def _like(self, value: Any, dtype: torch.dtype | None = None) -> "Symbol":
         if isinstance(value, Symbol):
             return value
         dtype = dtype or self.dtype
-        return Symbol(self.emitter, self.emitter.constant(value, dtype), dtype)
+        if isinstance(value, torch.Tensor):
+            raise Untraceable("A tensor from outside cannot be traced. Make it a coefficient.")
+        return type(self)(self.emitter, self.emitter.constant(value, dtype), dtype)
 
     __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
     __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
@@ -62,8 +69,14 @@ class Symbol:
     __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
     __eq__, __ne__ = _binary("eq"), _binary("ne")
 
+    mul, div, logical_and, logical_or = __mul__, __truediv__, __and__, __or__
+    lt, le, gt, ge, eq, ne = __lt__, __le__, __gt__, __ge__, __eq__, __ne__
+
     def __bool__(self) -> bool:
-        raise TypeError("A rule cannot branch on a value. Use torch.where, or a flag.")
+        raise Untraceable(
+            "A branch on a tensor, as in `if`, `and` or `max()`, cannot be traced. Use "
+            "torch.where, or a bool from `coefficients`."
+        )
 
     def __neg__(self) -> Any:
         return self * -1
@@ -75,27 +88,22 @@ class Symbol:
         return self._apply("sqrt", self.dtype, self)
 
     def abs(self) -> Any:
-        return (self.view(torch.int32) & bits.MAGNITUDE).view(self.dtype)
+        return (self._bitcast(torch.int32) & bits.MAGNITUDE)._bitcast(self.dtype)
+
+    neg, logical_not, __abs__ = __neg__, __invert__, abs
 
     def where(self, yes: Any, no: Any) -> Any:
-        """`torch.where(self, yes, no)`."""
+        """Of a condition, `torch.where(self, yes, no)`. Of a value, torch's method."""
+        if self.dtype != torch.bool:
+            return yes.where(self, no)
         typed = [value.dtype for value in (yes, no) if isinstance(value, Symbol)]
         dtype = typed[0] if typed else torch.float32
         return self._apply("where", dtype, self, self._like(yes, dtype), self._like(no, dtype))
 
-    def clamp(self, min: float | None = None, max: float | None = None) -> Any:
-        value = self if min is None else (self < min).where(min, self)
-        return value if max is None else (value > max).where(max, value)
-
-    def maximum(self, other: Any) -> Any:
-        """As in torch, NaN wins."""
-        larger = self > other
-        return (larger | (self != self) if self.dtype.is_floating_point else larger).where(
-            self, other
-        )
-
-    def view(self, dtype: torch.dtype) -> Any:
+    def _bitcast(self, dtype: torch.dtype) -> Any:
         return self._apply("bitcast", dtype, self)
+
+    view = _bitcast
 
     def to(self, dtype: torch.dtype) -> Any:
         """A cast. To fp16 or bf16 only of values that were rounded to it before. A float becomes
@@ -103,6 +111,8 @@ class Symbol:
         """
         if dtype == self.dtype:
             return self
+        if self.dtype == torch.bool:
+            return self.where(self._like(1, dtype), self._like(0, dtype))
         if self.dtype == torch.bfloat16:
             wide = self.view(torch.int16).to(torch.int32)
             return (wide * 2**16).view(torch.float32).to(dtype)
@@ -114,4 +124,10 @@ class Symbol:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return getattr(cls, function.__name__)(*args, **(kwargs or {}))
+        name = function.__name__
+        name = _PAIRWISE.get(name, name) if len(args) == 2 and isinstance(args[1], Symbol) else name
+        if not hasattr(cls, name):
+            raise untraceable(name)
+        first, *others = args
+        symbol = next(x for x in (*args, *(kwargs or {}).values()) if isinstance(x, Symbol))
+        return getattr(symbol._like(first), name)(*others, **(kwargs or {}))

@@ -31,12 +31,14 @@ _DTYPES = {
     "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "I32": torch.int32,
+    "BOOL": torch.bool,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.cpu().contiguous().view(-1)
+    flat = tensor.cpu().resolve_neg().contiguous().view(-1)
     array: Any = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
     return memoryview(array)
 
@@ -53,6 +55,9 @@ def write_header(stream: BinaryIO, sources: Sequence[Source]) -> dict[str, int]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end, starts = 0, {}
     for key, shape, dtype, *_ in sorted(sources, key=lambda source: -source.dtype.itemsize):
+        if dtype not in _CODES or key in starts:
+            problem = "would be in the file twice" if key in starts else f"is {dtype}"
+            raise CheckpointError(f"{key!r} {problem}, and cannot be saved.")
         starts[key], end = end, end + math.prod(shape) * dtype.itemsize
         header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (starts[key], end)}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()

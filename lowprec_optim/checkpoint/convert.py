@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..formats.base import Format, Spec
+from ..formats.base import FLOATS, Format, Spec
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of, parse_option
 from ..formats.stored import Stored
 from ..interop import stock
-from ..state import building, checks
+from ..rules.base import Role
+from ..state import building, checks, variance
 from ..state.entry import Moment, Source
+from ..state.stamp import STAMP, Stamp
 from . import file, sources
 from . import state_dict as state_dicts
 from .atomic import PathLike, replacing
@@ -126,9 +128,11 @@ class _Meter:
 
 
 def _map_entries(
-    checkpoint: Checkpoint, change: Callable[[Moments, Layout], Moments]
+    checkpoint: Checkpoint, change: Callable[[Moments, Layout], Moments], rounds: bool = False
 ) -> Checkpoint:
-    """`change` is given each parameter's moments, and the layout that its group chooses."""
+    """`change` is given each parameter's moments, and the layout that its group chooses.
+    `rounds` says that they are to be stored in that.
+    """
     entries = list(checkpoint.entries)
     for group in checkpoint.groups:
         options = Options.of(group)._replace(extra_weight_bits=None)
@@ -136,13 +140,14 @@ def _map_entries(
             if (entry := entries[position]) and entry.moments:
                 # There is no model, so the parameter is taken to be like its largest moment.
                 like = max((m.source for m in entry.moments.values()), key=lambda s: len(s.shape))
-                wide = any(m.source.dtype == torch.float64 for m in entry.moments.values())
-                param = torch.empty(
-                    like.shape, dtype=torch.float64 if wide else torch.float32, device="meta"
-                )
+                dtypes = {m.format.buffer.role: m.source.dtype for m in entry.moments.values()}
+                dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32
+                param = torch.empty(like.shape, dtype=dtypes.get(Role.COPY, dtype), device="meta")
                 buffers = tuple(moment.format.buffer for moment in entry.moments.values())
-                moments = change(entry.moments, layout_of(buffers, options, param))
-                entries[position] = replace(entry, moments=moments)
+                layout = layout_of(buffers, options, param)
+                if rounds:
+                    entry = building.before_rounding(entry, layout, variance.share_for(buffers))
+                entries[position] = replace(entry, moments=change(entry.moments, layout))
     return replace(checkpoint, entries=entries)
 
 
@@ -185,7 +190,7 @@ def _in_dtype(checkpoint: Checkpoint, dtype: str, meter: _Meter) -> Checkpoint:
         return Moment(fmt, needed | {key: source(key, s) for key, s in fmt.tensors.items()}, scale)
 
     groups = [{**group, "moment_dtype": dtype} for group in checkpoint.groups]
-    return _map_entries(_map_entries(replace(checkpoint, groups=groups), watch), change)
+    return _map_entries(_map_entries(replace(checkpoint, groups=groups), watch, True), change)
 
 
 def write(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -197,12 +202,16 @@ def write(checkpoint: Checkpoint, path: PathLike) -> None:
 
 
 def _state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
-    state = {
-        position: {key: file.gather(source).cpu() for key, source in entry.contents().items()}
-        for position, entry in enumerate(checkpoint.entries)
-        if entry
-    }
-    state_dict = {"state": state, "param_groups": checkpoint.groups}
+    state = {}
+    for group, algorithm in zip(checkpoint.groups, checkpoint.algorithms, strict=True):
+        for position in group["params"]:
+            if entry := checkpoint.entries[position]:
+                own = {key: file.gather(source).cpu() for key, source in entry.contents().items()}
+                formats = [moment.format for moment in entry.moments.values()]
+                dtype = next(d for d in reversed(FLOATS) if not any(f.narrows(d) for f in formats))
+                own[STAMP] = Stamp.of(entry, algorithm, dtype)
+                state[position] = own | stock.extras_of(entry)
+    state_dict = {"state": state | checkpoint.extras, "param_groups": checkpoint.groups}
     state_dicts.complete(state_dict, checkpoint.algorithms)
     return state_dict
 

@@ -8,9 +8,10 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
+from .. import rules
 from ..errors import CheckpointError
 from ..formats.options import Options
-from ..rules.base import Algorithm
+from ..rules.base import Algorithm, Group
 from ..state import checks, names, reading
 from ..state.entry import STEP, Entry, Source
 from ..tensors import shards
@@ -19,20 +20,44 @@ from .atomic import PathLike, replacing
 from .model import Checkpoint
 
 
+def _extra_key(name: str, key: str) -> str:
+    return f"{name}/{key}"
+
+
+def _extra_tensors(entry: Entry) -> dict[str, Source]:
+    """Those of a wrapper's entries that are tensors of the file. The others are in the manifest."""
+    return {k: v for k, v in entry.extras.items() if isinstance(k, str) and isinstance(v, Source)}
+
+
 def tensors_of(checkpoint: Checkpoint) -> list[Source]:
     """The tensors that its file holds, under their keys, a parameter at a time."""
-    return [
-        source._replace(key=names.flat_key(name, key))
-        for name, entry in checkpoint.items()
-        for key, source in entry.contents().items()
-    ]
+    sources: list[Source] = []
+    for name, entry in checkpoint.items():
+        sources += (s._replace(key=names.flat_key(name, k)) for k, s in entry.contents().items())
+        sources += (s._replace(key=_extra_key(name, k)) for k, s in _extra_tensors(entry).items())
+    return sources
+
+
+def _extras(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The manifest's fields for what wrappers keep in the state, if they keep anything."""
+    keys, values = {}, {}
+    for name, entry in checkpoint.items():
+        if tensors := _extra_tensors(entry):
+            keys[name] = list(tensors)
+        if rest := {key: value for key, value in entry.extras.items() if key not in tensors}:
+            rest |= {key: gather(value) for key, value in rest.items() if isinstance(value, Source)}
+            values[name] = manifest.to_json(rest, f"The state of {name!r}")
+    whole = checkpoint.extras and manifest.to_json(checkpoint.extras, "'state'")
+    fields = {"extra_tensors": keys, "extra_values": values, "extra_state": whole}
+    return {key: value for key, value in fields.items() if value}
 
 
 def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source], Tensor]) -> None:
     """Write a file, calling `fetch` once for each of `tensors_of`, in order."""
     sources = tensors_of(checkpoint)
     groups = [
-        {str(k): manifest.to_json(v, str(k)) for k, v in g.items()} for g in checkpoint.groups
+        {str(k): manifest.to_json(v, f"{k!r} in 'param_groups'") for k, v in g.items()}
+        for g in checkpoint.groups
     ]
     # The manifest comes last. Its checksums have a fixed width, so its size is known now.
     checksums = dict.fromkeys((source.key for source in sources), "0" * 16)
@@ -40,14 +65,18 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
     versions += (
         moment.format.file_version for moment in checkpoint.moments_by_scale_key().values()
     )
+    extras = _extras(checkpoint)
+    if extras or any(entry.current_share() for _, entry in checkpoint.items()):
+        versions.append(2)
     contents = {
         "format_version": max(versions),
         "optimizer": checkpoint.optimizer,
         "parameters": checkpoint.names,
         "param_groups": groups,
         "checksums": checksums,
+        **extras,
     }
-    if len(set(checkpoint.algorithms)) > 1:
+    if checkpoint.optimizer not in ("AdamW", *rules.ALGORITHMS):
         contents["algorithms"] = [algorithm.name for algorithm in checkpoint.algorithms]
     last = Source(manifest.KEY, (len(manifest.dumps(contents)),), torch.uint8, Tensor)
     starts = container.write_header(stream, [*sources, last])
@@ -153,7 +182,7 @@ class _Tensors:
         return scale
 
 
-def _read_entry(name: str, tensors: _Tensors, algorithm: Algorithm) -> Entry | None:
+def _read_entry(name: str, tensors: _Tensors, algorithm: Algorithm, group: Group) -> Entry | None:
     if names.flat_key(name, STEP) not in tensors.left:
         return None
     state: dict[str, Any] = {}
@@ -161,7 +190,7 @@ def _read_entry(name: str, tensors: _Tensors, algorithm: Algorithm) -> Entry | N
         if (flat := names.flat_key(name, key)) in tensors.left:
             scale = flat.endswith(names.SCALE_SUFFIX)
             state[key] = tensors.take_scale(flat) if scale else tensors.take(flat)
-    return reading.read(name, state | {STEP: state[STEP].read()}, algorithm, None)
+    return reading.read_unchecked(name, state | {STEP: state[STEP].read()}, algorithm, group)
 
 
 def read(path: PathLike) -> Checkpoint:
@@ -175,6 +204,10 @@ def read(path: PathLike) -> Checkpoint:
         param_names, checksums = list(map(str, contents["parameters"])), dict(contents["checksums"])
         single = "Adam" if contents["optimizer"] == "AdamW" else contents["optimizer"]
         recorded = contents.get("algorithms", [single] * len(groups))
+        extra_keys = {n: list(map(str, ks)) for n, ks in contents.get("extra_tensors", {}).items()}
+        values = contents.get("extra_values", {})
+        extra_values = {name: dict(manifest.from_json(each)) for name, each in values.items()}
+        extra_state = dict(manifest.from_json(contents.get("extra_state", [])))
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"{manifest.KEY!r} is damaged: {error!r:.200}") from None
     state_dict.check_groups(groups)
@@ -186,13 +219,16 @@ def read(path: PathLike) -> Checkpoint:
         )
     algorithms = identify.algorithms(groups, (), recorded)
     checkpoint = Checkpoint(
-        state_dict.settled_groups(groups, algorithms), algorithms, param_names, []
+        state_dict.settled_groups(groups, algorithms), algorithms, param_names, [], extra_state
     )
     tensors = _Tensors(found, checksums)
     for group, algorithm in zip(groups, algorithms, strict=True):
         checkpoint.entries += (
-            _read_entry(param_names[p], tensors, algorithm) for p in group["params"]
+            _read_entry(param_names[p], tensors, algorithm, group) for p in group["params"]
         )
+    for name, entry in checkpoint.items():
+        entry.extras = {k: tensors.take(_extra_key(name, k)) for k in extra_keys.get(name, ())}
+        entry.extras |= extra_values.get(name, {})
     if tensors.left:
         raise CheckpointError(f"{next(iter(tensors.left))!r} belongs to no parameter.")
     return checkpoint

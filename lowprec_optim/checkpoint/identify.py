@@ -4,8 +4,9 @@ from collections.abc import Collection, Sequence
 
 from .. import rules
 from ..errors import CheckpointError
-from ..rules import adam, lion
+from ..rules import adam, ademamix, lion, sgd
 from ..rules.base import Algorithm, Group
+from ..rules.declared import RECORD
 from ..state.entry import STEP
 from ..state.reading import stock_keys
 from ..state.stamp import STAMP
@@ -17,7 +18,10 @@ def _is_stock(algorithm: Algorithm, group: Group, keys: set[str], loading: bool)
     """Whether another library's group, whose states have these keys, is of an algorithm."""
     known = stock_keys(algorithm) - {STEP}
     if keys and keys.isdisjoint(known):
-        return False
+        # Only SGD without momentum can have a state that is all some wrapper's.
+        return algorithm is sgd.ALGORITHM and "nesterov" in group and not group.get("momentum")
+    if algorithm is ademamix.ALGORITHM and len(group.get("betas", ())) != 3:
+        return False  # All of bitsandbytes' optimizers with two states have its other settings.
     if algorithm is lion.ALGORITHM:
         # Many optimizers have Lion's few settings, so it must have no sign of theirs.
         plain = {"eps", "maximize"}.isdisjoint(group) and (loading or keys <= known)
@@ -39,6 +43,11 @@ def algorithms(
     """The algorithm of each group: as `recorded` by name, or else as the groups and the `keys` of
     their states show. The algorithm of the optimizer that is `loading` is tried first.
     """
+    if any(RECORD in group for group in groups):
+        try:
+            return [rules.declared.recorded(str(group.get(RECORD))) for group in groups]
+        except ValueError as error:
+            raise CheckpointError(f"In 'param_groups': {error}") from None
     if isinstance(recorded, list | tuple) and len(recorded) == len(groups):
         if unknown := [name for name in recorded if str(name) not in rules.ALGORITHMS]:
             raise CheckpointError(
@@ -48,7 +57,7 @@ def algorithms(
     found, own = [], set(keys) - {STEP}
     for group in groups:
         # Release 0.1 recorded nothing in state dicts, and distributed checkpointing drops it.
-        ours = STAMP in keys or "moment_dtype" in group
+        ours = STAMP in keys or "moment_dtype" in group or group.keys() >= rules.MUON_ADAMW
         candidates = filter(None, (loading, *rules.ALGORITHMS.values()))
         stock = (each for each in candidates if _is_stock(each, group, own, each is loading))
         if (algorithm := rules.marked(group) if ours else next(stock, None)) is None:

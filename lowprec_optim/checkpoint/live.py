@@ -1,5 +1,6 @@
 """A live optimizer's state, into a checkpoint and out of one."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from ..errors import CheckpointError
 from ..formats.options import Options
 from ..rules.base import Group
 from ..state import building, settings
-from ..state.entry import State
 from ..state.store import Store, store_of
+from ..state.view import LiveState
 from ..tensors import shards
 from ..transaction import Write, commit
 from . import file, matching, ranks, state_dict
@@ -22,18 +23,37 @@ from .model import Checkpoint
 Match = Callable[[Checkpoint, Sequence[Group]], Checkpoint]
 
 
+def state_dict_of(store: Store) -> dict[str, Any]:
+    """New dicts with the live tensors. The states of parameters that have left are dropped."""
+    with store.ledger.lock:
+        groups, indices, states = store.named_groups(), dict[int, int](), dict[Any, Any]()
+        first = 0
+        for own, group in zip(store.groups, groups, strict=True):
+            for index, param in enumerate(own["params"], first):
+                if indices.setdefault(id(param), index) == index and param in store.state:
+                    states[index] = store.saved(param, own)
+            group["params"] = [indices[id(param)] for param in own["params"]]
+            first += len(own["params"])
+        states |= {k: v for k, v in store.state.items() if not isinstance(k, Tensor | int)}
+        result = {"state": states, "param_groups": groups}
+        state_dict.complete(result, list(map(store.algorithm_of, store.groups)))
+        return result
+
+
 def checkpoint_of(store: Store) -> Checkpoint:
     """The live state, not copied."""
-    return state_dict.read(store.optimizer.state_dict())
+    return state_dict.read(store.optimizer.state_dict(), store.algorithm_of(store.groups[0]))
 
 
 def save(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
     """Write an optimizer's state and settings to one safetensors file, atomically.
 
-    If parameters are sharded, call it on every rank. One of them writes the whole state.
+    If parameters are sharded, call it on every rank. One of them writes the whole state. A step
+    in another thread waits until the file is written.
     """
     store = store_of(optimizer)
-    ranks.write(store.params(), lambda: checkpoint_of(store), path)
+    with store.ledger.lock:
+        ranks.write(store.params(), lambda: checkpoint_of(store), path)
 
 
 def load(optimizer: torch.optim.Optimizer, path: PathLike) -> None:
@@ -52,13 +72,13 @@ def restore(store: Store, read: Callable[[], Checkpoint], match: Match) -> None:
     with peers.failing_together():
         checkpoint = read()
         own = list(map(store.algorithm_of, store.groups))
-        if set(checkpoint.algorithms) == set(own):
-            checkpoint = match(checkpoint, store.groups)
-        if checkpoint.algorithms != own:
-            name = rules.class_name(own, store.optimizer.defaults)
-            raise CheckpointError(
-                f"A checkpoint of {checkpoint.optimizer} cannot be loaded into {name}."
-            )
+        records = [algorithm.record for algorithm in own]
+        if {algorithm.record for algorithm in checkpoint.algorithms} == set(records):
+            checkpoint = match(checkpoint, store.named_groups())
+        if (found := [algorithm.record for algorithm in checkpoint.algorithms]) != records:
+            saved, name = checkpoint.optimizer, rules.class_name(own, store.groups[0])
+            saved, name = (saved, name) if saved != name else map(", ".join, (found, records))
+            raise CheckpointError(f"A checkpoint of {saved} cannot be loaded into {name}.")
     if peers:
         # Ranks that agree on this much run the same collectives from here on.
         sharded = [i for i, param in enumerate(params) if shards.process_groups(param)]
@@ -68,6 +88,7 @@ def restore(store: Store, read: Callable[[], Checkpoint], match: Match) -> None:
     install(store, writes)
 
 
+@torch.inference_mode(False)
 def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
     """Check and read a checkpoint whose groups match. Returns the writes that put it in place."""
     ledger, groups, adopted, builds = store.ledger, [], {}, {}
@@ -77,17 +98,19 @@ def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
         groups.append(group | dict(ledger.fixed))
         for param, position in zip(group["params"], saved["params"], strict=True):
             if entry := checkpoint.entries[position]:
-                builds[param] = (checkpoint.names[position], entry, group)
+                builds[param] = (checkpoint.names[position], entry, index)
     # Sharded ones first: the others may fail on one rank, which then joins no collective.
-    loaded: dict[Tensor, State] = {param: {} for param in builds}
+    loaded: dict[Any, Any] = dict.fromkeys(builds)
     for param in sorted(builds, key=lambda param: not shards.process_groups(param)):
-        name, entry, group = builds[param]
-        options = Options.of(group)
+        name, entry, index = builds[param]
+        owner = store.owner(param, store.groups[index])
         try:
-            options.low_dtype(param.dtype)
+            Options.of(groups[index]).low_dtype(param.dtype)
         except ValueError as error:
             raise CheckpointError(f"The settings for {name!r} do not fit it: {error}") from None
-        loaded[param] = building.build(name, entry, param, store.algorithm_of(group), options)
+        state = building.build(name, entry, param, owner.algorithm, groups[index], to_step=False)
+        loaded[param] = LiveState.of(state, owner)
+    loaded |= copy.deepcopy(checkpoint.extras)
     # In place, so that wrappers and schedulers that hold these see the load.
     targets: list[Any] = [*store.groups, store.state, ledger.adopted]
     pairs = zip(targets, [*groups, loaded, adopted], strict=True)
@@ -97,4 +120,5 @@ def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
 def install(store: Store, writes: Sequence[Write]) -> None:
     with store.ledger.lock:
         commit(writes)
+        store.ledger.naming.remember(store.groups)
     store.ledger.after_load(store.optimizer)

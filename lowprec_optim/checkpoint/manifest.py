@@ -26,12 +26,13 @@ _TENSOR_DTYPES = {
         torch.bfloat16,
         torch.int64,
         torch.int32,
+        torch.bool,
     )
 }
 
 
 def to_json(value: Any, where: str) -> Any:
-    """A param group's value as strict JSON. Every object stands for a type that JSON lacks."""
+    """A group's or a wrapper's value as strict JSON. An object stands for any other type."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -45,9 +46,7 @@ def to_json(value: Any, where: str) -> Any:
         return {"dict": [to_json(list(item), where) for item in value.items()]}
     if isinstance(value, Tensor) and str(value.dtype) in _TENSOR_DTYPES:
         return {"tensor": [str(value.dtype), to_json(value.tolist(), where)]}
-    raise CheckpointError(
-        f"{where!r} in 'param_groups' is a {type(value).__name__}, which cannot be saved."
-    )
+    raise CheckpointError(f"{where} holds a {type(value).__name__}, which cannot be saved.")
 
 
 def from_json(value: Any) -> Any:

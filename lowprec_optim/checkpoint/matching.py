@@ -55,4 +55,5 @@ def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
         algorithms.append(checkpoint.algorithms[found])
         first = positions.stop
     entries = [checkpoint.entries[i] for i in order]
-    return Checkpoint(matched, algorithms, [checkpoint.names[i] for i in order], entries)
+    in_order = [checkpoint.names[i] for i in order]
+    return Checkpoint(matched, algorithms, in_order, entries, checkpoint.extras)

@@ -1,7 +1,7 @@
 """A checkpoint, whatever it came from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import rules
@@ -19,6 +19,8 @@ class Checkpoint:
     names: list[str]
     """One for each parameter, all different."""
     entries: list[Entry | None]
+    extras: dict[Any, Any] = field(default_factory=dict)
+    """What wrappers keep in `optimizer.state` under keys that are no parameters."""
 
     @property
     def optimizer(self) -> str:

@@ -9,6 +9,7 @@ from ..formats.options import Options, possible
 from ..interop import peers
 from ..rules.base import Algorithm, Group
 from ..state import checks, names, reading
+from ..state.entry import STEP
 from . import identify
 from .model import Checkpoint
 
@@ -22,11 +23,23 @@ def _check_outline(state_dict: object) -> None:
     for key, kind in (("state", Mapping), ("param_groups", Sequence)):
         if not isinstance(state_dict.get(key), kind):
             raise CheckpointError(f"This is no optimizer's state dict: it has no {key!r}.")
-    if not all(isinstance(state, Mapping) for state in state_dict["state"].values()):
-        raise CheckpointError("'state' should hold a dict for each parameter.")
     if not isinstance(state_dict.get(SNAPSHOT, {}), Mapping):
         raise CheckpointError(f"{SNAPSHOT!r} should be a dict.")
     check_groups(state_dict["param_groups"])
+
+
+def _split(state_dict: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The parameters' states, and whatever else is under "state"."""
+    listed = {key for group in state_dict["param_groups"] for key in group["params"]}
+    states, others = dict[Any, Any](), dict[Any, Any]()
+    for key, value in state_dict["state"].items():
+        own = (
+            key in listed or isinstance(key, int) or (isinstance(value, Mapping) and STEP in value)
+        )
+        if own and not isinstance(value, Mapping):
+            raise CheckpointError("'state' should hold a dict for each parameter.")
+        (states if own else others)[key] = value
+    return states, others
 
 
 def check_groups(groups: Sequence[Any]) -> None:
@@ -39,7 +52,9 @@ def check_groups(groups: Sequence[Any]) -> None:
         ):
             raise CheckpointError("Each of 'param_groups' should list the ids of its 'params'.")
         given = group.get("param_names", params)
-        if not isinstance(given, list | tuple) or len(given) != len(params):
+        # torch's own classes save names that no longer fit, which are then ignored.
+        ours = "moment_dtype" in group
+        if not isinstance(given, list | tuple) or (ours and len(given) != len(params)):
             raise CheckpointError("'param_names' should have one name for each of 'params'.")
 
 
@@ -63,6 +78,8 @@ def settled_groups(
 
 def _names_in_order(group: Group) -> Group:
     """Distributed checkpointing lists "params" in the loader's order, but not "param_names"."""
+    if len(group.get("param_names", group["params"])) != len(group["params"]):
+        return {key: value for key, value in group.items() if key != "param_names"}
     given = {names.unwrapped(str(name)): name for name in group.get("param_names", ())}
     if not given or len(given) != len(group["params"]) or given.keys() != set(group["params"]):
         return group
@@ -72,20 +89,19 @@ def _names_in_order(group: Group) -> Group:
 def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Checkpoint:
     """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
     _check_outline(state_dict)
-    state_dict = peers.as_stock(state_dict)
+    saved, extras = _split(state_dict)
+    state_dict = peers.as_stock({**state_dict, "state": saved})
     saved = state_dict["state"]
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}
-    algorithms = identify.algorithms(groups, keys, state_dict.get(ALGORITHMS), loading)
+    algorithms = identify.algorithms(groups, keys, _recorded(state_dict), loading)
     states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
     groups = settled_groups(groups, algorithms)
-    checkpoint = Checkpoint([], algorithms, names.of_groups(groups), [])
+    checkpoint = Checkpoint([], algorithms, names.of_groups(groups), [], extras)
     for group, algorithm in zip(groups, algorithms, strict=True):
-        first, options = len(checkpoint.entries), Options.of(group)
+        first = len(checkpoint.entries)
         for position, key in enumerate(group["params"], first):
             entry = reading.read(checkpoint.names[position], states.pop(key, {}), algorithm, group)
-            if entry:
-                reading.check_against_group(entry, options)
             checkpoint.entries.append(entry)
         checkpoint.groups.append({**group, "params": list(range(first, len(checkpoint.entries)))})
     if strays := [key for key, state in states.items() if state]:
@@ -94,6 +110,11 @@ def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Che
         )
     _apply_edits(checkpoint, state_dict)
     return checkpoint
+
+
+def _recorded(state_dict: Mapping[str, Any]) -> list[str] | None:
+    record = state_dict.get(ALGORITHMS)
+    return [str(key).partition(" ")[2] for key in record] if isinstance(record, Mapping) else None
 
 
 def _apply_edits(checkpoint: Checkpoint, state_dict: Mapping[str, Any]) -> None:
@@ -117,13 +138,16 @@ def unknown_scale(key: object, known: Sequence[str]) -> CheckpointError:
 
 def complete(state_dict: dict[str, Any], algorithms: Sequence[Algorithm]) -> None:
     """Give a state dict of ours its flat scale keys, their snapshot, and its algorithms."""
-    groups, saved = state_dict["param_groups"], state_dict["state"]
+    groups, (saved, _) = state_dict["param_groups"], _split(state_dict)
     owners = [(key, a) for g, a in zip(groups, algorithms, strict=True) for key in g["params"]]
     states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
     flat = {}
     for name, (key, algorithm) in zip(names.of_groups(groups), owners, strict=True):
         state = states.pop(key, {})
+        reading.check_spelling(name, state, algorithm)
         for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
             if fmt.shows_scale and getattr(state.get(fmt.key), "dtype", None) is fmt.dtype:
                 flat[names.flat_key(name, fmt.scale_key)] = state[fmt.scale_key]
-    state_dict |= {**flat, SNAPSHOT: flat, ALGORITHMS: [each.name for each in algorithms]}
+    # With no values in it, distributed checkpointing does not look for it in older folders.
+    record: dict[str, Any] = {f"{index} {each.name}": {} for index, each in enumerate(algorithms)}
+    state_dict |= {**flat, SNAPSHOT: flat, ALGORITHMS: record}

@@ -13,7 +13,8 @@ from ..formats.base import GRAD, Extent, Spec
 from ..formats.layout import Layout
 from ..rules.base import Algorithm, Group, Rule
 from ..state.entry import State
-from ..tensors import pieces, shards
+from ..state.reading import own_keys
+from ..tensors import memory, pieces, shards
 
 _program = cache(Program)  # Each works out its tensors only once.
 
@@ -41,7 +42,8 @@ class Member(NamedTuple):
             for key, t in self.inputs.items()
         )
         program = _program(Form.of(self.rule), layout, weight.dtype, inputs, out is not None)
-        backend = runner.choose(program, weight.device, all(map(_addressable, tensors.values())))
+        addressable = all(map(memory.addressable, tensors.values()))
+        backend = runner.choose(program, weight.device, addressable)
         groups = shards.process_groups(self.param) if program.rescaled else ()
         job = Job(tensors, self.step, tuple(self.rule.coefficients.values()))
         return Order(Route(program, weight.device, backend, groups), job)
@@ -65,25 +67,34 @@ class Order(NamedTuple):
     job: Job
 
     def misfits(self) -> list[str]:
-        """The tensors that a fused kernel cannot walk in the order of the state."""
+        """The tensors that the backend cannot take: subclasses, and for a fused kernel those that
+        it cannot walk in the order of the state.
+        """
         program, tensors = self.route.program, self.job.tensors
-        keys = program.keys(Extent.ELEMENT) if self.route.backend.fused else []
+        keys = program.keys(Extent.ELEMENT)
+        if not self.route.backend.fused:
+            return [key for key in keys if not memory.addressable(tensors[key])]
         order = tensors[WEIGHT], program.layout.memory_format
         return [key for key in keys if not pieces.dense_like(tensors[key], *order)]
 
 
-def _addressable(tensor: Tensor) -> bool:
-    """Whether a tensor's elements are simply in memory, as a subclass's need not be."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def check_grad(param: Tensor, grad: Tensor) -> None:
-    if grad.layout != torch.strided:
+def check_tensors(
+    name: str, param: Tensor, grad: Tensor, state: State, algorithm: Algorithm
+) -> None:
+    takes_sparse = algorithm.rows_alone and grad.is_sparse
+    if param.layout != torch.strided or not (grad.layout == torch.strided or takes_sparse):
         raise RuntimeError(
-            "lowprec_optim does not support sparse gradients. Use torch.optim.SparseAdam."
+            f"lowprec_optim's {algorithm.name} does not support sparse gradients or weights, as of "
+            f"{name!r}. Its SGD and Adagrad take COO gradients, as does torch.optim.SparseAdam."
         )
     if grad.shape != param.shape or grad.device != param.device or not grad.is_floating_point():
         raise RuntimeError(
             f"A gradient ({list(grad.shape)}, {grad.dtype}, on {grad.device}) does not fit its "
             f"parameter ({list(param.shape)}, {param.dtype}, on {param.device})."
         )
+    own = {key: state[key] for key in own_keys(algorithm).intersection(state)}
+    for key, tensor in {"weight": param, "gradient": grad, **own}.items():
+        if isinstance(tensor, Tensor) and memory.is_freed(shards.local(tensor)):
+            raise RuntimeError(f"The {key} of {name!r} has had its storage freed.")
+    if shards.local(param)._is_zerotensor():
+        raise RuntimeError(f"{name!r} is a ZeroTensor, which cannot be changed.")

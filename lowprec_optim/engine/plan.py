@@ -6,7 +6,7 @@ no memory alive, and it uses no address that the signature has not just confirme
 """
 
 import ctypes
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress, repeat
@@ -22,15 +22,16 @@ from ..backends.table import SETTING
 from ..formats.base import GRAD
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of
-from ..rules.base import Algorithm, Buffer, Progress, Rule
-from ..state import building, settings
+from ..rules.base import Algorithm, Buffer, Group, Progress, Rule
+from ..state import building, settings, view
 from ..state.entry import STEP, Entry
 from ..state.stamp import STAMP, TEMPLATE_BIT
-from ..tensors import shards
+from ..tensors import cuts, memory, shards
 from ..transaction import Transaction, Work, Write
-from .member import Member, Order, Route, check_grad
+from . import sparse
+from .bundle import Bundle, bundles
+from .member import Member, Order, Route, check_tensors
 from .request import Request
-from .solo import Solo
 
 
 class _Kind(NamedTuple):
@@ -43,7 +44,7 @@ class _Kind(NamedTuple):
 
 
 class _Unit(NamedTuple):
-    """Some parameters, by their places, and the fused launch that steps them. Else one alone."""
+    """Some parameters, by their places, and the fused launch that steps them. Else a bundle."""
 
     places: list[int]
     process_groups: tuple[Any, ...]
@@ -55,6 +56,7 @@ class Plan:
     def __init__(self, request: Request, runner: Runner) -> None:
         """Check everything, build the state that is missing and compile. Changes nothing."""
         self._runner, self._signature = runner, None
+        self._addresses: Any = None
         self._buffers: dict[tuple[int, int], tuple[Buffer, ...]] = {}
         groups = [index for index, size in enumerate(request.sizes) for _ in range(size)]
         kinds: dict[_Kind, int] = {}
@@ -74,29 +76,39 @@ class Plan:
         self._sized = [bool(tensor.ndim) for tensor in owned]
         request.written = list(map(shards.local, request.params + owned))
         alike = all(map(shards.same_sharding, request.grads, request.params))
+        alike &= not any(map(Tensor._is_zerotensor, request.grads))
         if alike and not request.rebuilt and (survey := self._survey(request)):
-            self._signature = survey[0]
+            self._signature, grads, _ = survey
+            # The address that each gradient has if its storage is freed.
+            offsets = [g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads]
+            self._freed = np.array(offsets, dtype=np.int64)
 
     def _admit(self, request: Request, place: int, index: int) -> _Kind:
         store, param, group = request.store, request.params[place], request.groups[index]
         algorithm, fresh = store.algorithm_of(group), False
         settings.check_param(param, algorithm, type(store.optimizer).__name__, RuntimeError)
-        check_grad(param, request.grads[place])
+        state = request.states[place] or {}
+        check_tensors(store.name(param), param, request.grads[place], state, algorithm)
         buffers = self._buffers[index, param.ndim] = algorithm.buffers_of(group, param.ndim)
         layout = layout_of(buffers, Options.of(group), param)
-        if not building.is_ready(request.states[place] or {}, layout, param):
-            entry = store.entry(param, group) or Entry(0, template=bool(group["lr"] == 0))
-            request.states[place] = request.rebuilt[place] = store.build(param, group, entry)
-            fresh = not entry.moments
+        stock = not state.keys().isdisjoint(view.view_keys(algorithm))
+        if stock or not building.is_ready(state, layout, param):
+            entry = store.entry(param, group) or Entry(0, template=bool(group.get("lr") == 0))
+            state, fresh = store.build(param, group, entry), not entry.moments
+        if getattr(state, "owner", None) is None or state.owner.group is not group:  # type: ignore[union-attr]
+            request.states[place] = state = dict(state)
+            request.rebuilt[place] = store.installing(param, group, state)
         return _Kind(index, algorithm, layout, fresh)
 
-    def _choose_rules(self, request: Request) -> None:
+    def _choose_rules(self, request: Request, upcoming: Sequence[Group] = ()) -> None:
         self._steps = [count.value + 1 for count in self._counts]
         self._keys = list(zip(self._kind_at, self._steps, strict=True))
         self._rules: dict[tuple[int, int], Rule] = {}
         for kind, step in dict.fromkeys(self._keys):
             group, algorithm, layout, fresh = self._kinds[kind]
-            progress = Progress(step, fresh, layout.resolution)
+            progress = Progress(
+                step, fresh, layout.resolution, upcoming[group] if upcoming else None
+            )
             self._rules[kind, step] = algorithm.rule(request.groups[group], progress)
 
     def _member(self, request: Request, place: int) -> Member:
@@ -107,13 +119,19 @@ class Plan:
 
     def _sort(self, request: Request) -> list[_Unit]:
         """Units in an order that all ranks share, since their peaks are exchanged in it."""
-        units, routes = [], dict[Route, dict[int, Order]]()
+        units, routes, staged = [], dict[Route, dict[int, Order]](), dict[int, Member]()
         for place in range(len(request.params)):
             if (member := self._member(request, place)).algorithm.whole:
+                staged[place] = member
+            elif member.inputs[GRAD].is_sparse:
                 units.append(_Unit([place], ()))
             else:
                 order = member.order(self._runner)
                 routes.setdefault(order.route, {})[place] = order
+        for places in bundles(staged):
+            rescaled = any(staged[place].layout.rescaled for place in places)
+            groups = shards.process_groups(request.params[places[0]]) if rescaled else ()
+            units.append(_Unit(places, groups))
         for route, orders in routes.items():
             groups = route.process_groups
             alone = {place for place, order in orders.items() if order.misfits()}
@@ -144,44 +162,86 @@ class Plan:
         if any(step <= 2 or Form.of(r) != self._forms[k] for (k, step), r in self._rules.items()):
             return False
         _, grads, request.written = survey
-        addresses = None
+        self._addresses = np.array(list(map(Tensor.data_ptr, grads)), dtype=np.int64)
+        if (self._addresses == self._freed).any():
+            return False
+        self._bind(request)
+        return True
+
+    def _bind(self, request: Request) -> None:
+        """Give the launches this step's coefficients and, in a later step, its gradients."""
         for places, _, launch, device in self._units:
             if launch:
-                if addresses is None:
-                    addresses = np.array(list(map(Tensor.data_ptr, grads)), dtype=np.int64)
                 keys = list(map(self._keys.__getitem__, places))
                 distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-                cells = {GRAD: addresses[places], SETTING: list(map(distinct.__getitem__, keys))}
+                cells: dict[str, Any] = {SETTING: list(map(distinct.__getitem__, keys))}
+                if self._addresses is not None:
+                    cells[GRAD] = self._addresses[places]
                 if request.has_factor:
                     cells[GRAD_FACTOR] = request.factor_on(device).data_ptr()
                 numbers = [(k[1], tuple(self._rules[k].coefficients.values())) for k in distinct]
                 launch.table.bind(cells, numbers)
-        return True
+
+    def _advance(self, request: Request) -> list[Write]:
+        """Take any sums over all parameters. Returns the writes that advance the groups."""
+        store, sums = request.store, defaultdict[str, float](float)
+        algorithm = store.algorithm_of(store.groups[0])
+        if not (algorithm.advance and store.ledger.closing):
+            return []
+        if algorithm.survey:
+            members = {place: self._member(request, place) for place in range(len(request.params))}
+            found: list[tuple[str, Tensor]] = []
+            for places in bundles(members):
+                bundle = Bundle([members[p] for p in places], self._runner, request.send, {})
+                found += (pair for each in bundle.run(algorithm.survey) for pair in each.items())
+            for (key, _), number in zip(found, memory.fetch([t for _, t in found]), strict=True):
+                sums[key] += number
+        upcoming = algorithm.advance(store.groups, sums)
+        if algorithm.survey:
+            self._choose_rules(request, upcoming)
+            self._bind(request)
+        writes = [Write(dict.update, *pair) for pair in zip(store.groups, upcoming, strict=True)]
+        return [*writes, Write(setattr, store.ledger, "closing", False)]
+
+    def _start(
+        self, request: Request, places: Sequence[int], history: cuts.History
+    ) -> tuple[list[Launch], Work]:
+        members = [self._member(request, place) for place in places]
+        if members[0].inputs[GRAD].is_sparse:
+            if (work := sparse.step_rows(members[0], self._runner, request.send)) is not None:
+                return [], work
+            members = [sparse.densified(members[0])]
+        return Bundle(members, self._runner, request.send, history).start()
 
     def transaction(self, request: Request) -> Transaction:
         """The step. Parameters that need temporaries go first, the largest first, so that running
         out of memory happens before anything has changed.
         """
-        started: dict[int, Launch] = {}
+        advancing = self._advance(request)
+        started, histories = dict[int, list[Launch]](), dict[int, cuts.History]()
 
         def start(numbers: Sequence[int]) -> Work:
             counting, work = list[Any](), list[Any]()
             for number in numbers:
                 places, groups, launch, _ = self._units[number]
                 if launch:
-                    work += launch.start()
+                    launches, first = [launch], launch.start()
                 else:
-                    member = self._member(request, places[0])
-                    launch, first = Solo(member, self._runner, request.send).start()
-                    work += first
+                    launches, first = self._start(request, places, histories.setdefault(number, {}))
+                    first = [*first, Write(histories.pop, number, None)]
                 counting += self._counting(request, places)
-                work += [Write(started.__setitem__, number, launch)] if groups else launch.finish()
+                work += first
+                if groups:
+                    work.append(Write(started.__setitem__, number, launches))
+                else:
+                    work += (item for each in launches for item in each.finish())
             return counting + work
 
         def finish() -> Work:
-            waiting = [(started[n], self._units[n].process_groups) for n in sorted(started)]
-            agreement = shards.agreement([(launch.peaks, groups) for launch, groups in waiting])
-            return [*agreement, *(launch.finish for launch, _ in waiting)]
+            units = [(started[n], self._units[n].process_groups) for n in sorted(started)]
+            waiting = [(launch, groups) for launches, groups in units for launch in launches]
+            peaks = [(each.peaks, groups) for each, groups in waiting if hasattr(each, "peaks")]
+            return [*advancing, *shards.agreement(peaks), *(each.finish for each, _ in waiting)]
 
         torch.autograd.graph.increment_version(request.written)
         alone = [number for number, unit in enumerate(self._units) if not unit.launch]
@@ -194,8 +254,7 @@ class Plan:
         counts, steps = (map(each.__getitem__, places) for each in (self._counts, self._steps))
         writes = [Write(deque, map(setattr, counts, repeat("value"), steps), 0)]
         if request.rebuilt:
-            new = {request.params[p]: request.rebuilt[p] for p in places if p in request.rebuilt}
-            writes.append(Write(request.store.state.update, new))
+            writes += (write for place in places for write in request.rebuilt.get(place, ()))
         if any(step == 2 for _, step in self._rules):
             states = (request.states[place] for place in places if self._steps[place] == 2)
             writes += (Write(s[STAMP].bitwise_and_, ~TEMPLATE_BIT) for s in states if STAMP in s)

@@ -12,9 +12,9 @@ from ..backends.program import GRAD_FACTOR, send
 from ..formats.base import GRAD, compute_dtype
 from ..formats.options import OPTIONS
 from ..rules.base import Group
-from ..state.entry import State
 from ..state.store import Store
 from ..tensors import shards
+from ..transaction import Write
 
 Selection = Sequence[tuple[Group, Sequence[Tensor]]]
 """Param groups, each with those of its parameters that are to step if they have a gradient."""
@@ -29,13 +29,14 @@ class Request:
         self.store, self.groups = store, [group for group, _ in selection]
         self.sizes = [len(params) for _, params in selection]
         params = list(chain.from_iterable(params for _, params in selection))
+        store.settle(params)
         grads = list(map(_grad, params))
         self.stepping = [grad is not None for grad in grads]
         self.params: list[Tensor] = list(compress(params, self.stepping))
         self.grads: list[Tensor] = list(compress(grads, self.stepping))
         self.states: list[Any] = list(map(store.state.get, self.params))
-        self.rebuilt: dict[int, State] = {}
-        """New states, by the parameter's place. Each is put in when its parameter steps."""
+        self.rebuilt: dict[int, list[Write]] = {}
+        """By a parameter's place, the writes that put its new state in when it steps."""
         self.written: list[Tensor] = []
         """What kernels change through pointers, where autograd cannot see it."""
         self._inputs: dict[int, dict[str, Tensor]] = {}
@@ -61,6 +62,8 @@ class Request:
         if place not in self._inputs:
             grad = self.grads[place]
             grad = shards.part_like(grad, self.params[place]) if shards.is_dtensor(grad) else grad
+            if grad._is_zerotensor():  # It has no memory.
+                grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             inputs = self._inputs[place] = {GRAD: grad}
             if self.has_factor:
                 dtype = compute_dtype(self.params[place].dtype)
@@ -87,6 +90,7 @@ class Request:
             list(map(Tensor.numel, written + grads)),
             list(map(Tensor.stride, written + grads)),
             list(map(Tensor.get_device, grads)),
+            list(map(Tensor.storage_offset, grads)),
             list(map(Tensor.is_neg, params + grads)),
         )
         return signature, grads, written

@@ -105,7 +105,7 @@ class Format(ABC):
 
     @cached_property
     def key(self) -> str:
-        return self.buffer.name + "_root" * self.root
+        return f"{self.buffer.name}_root" if self.root else self.buffer.key
 
     @cached_property
     def scale_key(self) -> str:
@@ -141,8 +141,12 @@ class Format(ABC):
 
     def narrows(self, saved: torch.dtype) -> bool:
         """Whether a buffer that was saved in a dtype lost something by being cast to this one."""
-        chosen = self.buffer.role is not Role.FACTOR
+        chosen = self.buffer.role in (Role.MEAN, Role.DIVISOR)
         return chosen and self.dtype != saved and self.dtype.itemsize <= saved.itemsize
+
+    def is_moment(self, scale: float, dtype: torch.dtype) -> bool:
+        """Whether its buffer, at this scale, is just what `decode` gives."""
+        return not self.shows_scale and not self.root and (scale, self.dtype) == (1, dtype)
 
     def damage(self, tensors: Tensors) -> str | None:
         """The key of some block numbers that `encode` cannot have made."""

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import torch
 
 from ..rules.base import Role
-from .base import Extent, Format, Spec
+from .base import Extent, Format, Spec, Tensors
 from .scaled16 import Scaled16
 
 LOW = "weight_low"
@@ -63,3 +63,8 @@ class Layout:
     @cached_property
     def resolution(self) -> float:
         return max((fmt.resolution for fmt in self.formats), default=0.0)
+
+    @staticmethod
+    def usual_peak(fmt: Scaled16, tensors: Tensors) -> torch.Tensor:
+        """A peak at which a moment keeps its scale."""
+        return fmt.unit(tensors[fmt.scale_key]) * 2.0**13

@@ -44,7 +44,7 @@ def possible(buffer: Buffer) -> tuple[Format, ...]:
     """Every format that a moment can be found in."""
     roots = (False, True) if buffer.role is Role.DIVISOR else (False,)
     formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
-    if buffer.role is not Role.FACTOR:
+    if buffer.role in (Role.MEAN, Role.DIVISOR):
         formats += dict.fromkeys(_of_bytes(buffer, over) for over in (buffer.over, None))
     return tuple(formats)
 
@@ -64,8 +64,8 @@ def parse_option(option: str, value: object, source: str | None = None) -> str |
             return text
     else:
         choices = "0, 8 or 16"
-        if type(value) is int and value in (0, 8, 16):
-            return value
+        if (str(value) if type(value) is int else text) in ("0", "8", "16"):
+            return int(str(value))
     raise ValueError(f"Invalid {source or option}: {value!r}. Choose {choices}.")
 
 
@@ -90,13 +90,18 @@ class Options(NamedTuple):
 
     def why_not_8_bits(self, fmt: Format, shape: Sequence[int]) -> str | None:
         """Why a moment that these options gave this format has more bits than was asked for."""
-        if self.moment_dtype != "int8" or fmt.blocked or fmt.buffer.role is Role.FACTOR:
+        if self.moment_dtype == "int8" and fmt.buffer.role is Role.COPY:
+            return fmt.buffer.needs_16_bits
+        if self.moment_dtype != "int8" or fmt.dtype != _DTYPES["int8"]:
             return None
         return blocks.obstacle(shape) or fmt.buffer.needs_16_bits or blocks.CUT
 
     def float_format(self, buffer: Buffer, weight_dtype: torch.dtype) -> Format:
         if buffer.role is Role.FACTOR:
             return Plain(buffer, compute_dtype(weight_dtype))
+        if buffer.role is Role.COPY:
+            wide = self.extra_weight_bits and weight_dtype in HALVES
+            return of_floats(buffer, torch.float32 if wide else weight_dtype)
         dtype = self.dtype(weight_dtype)
         root = self.second_moment == "root" if self.second_moment else dtype == torch.float16
         return of_floats(buffer, dtype, root and buffer.squared)

@@ -48,7 +48,7 @@ class Stored(NamedTuple):
 
     @classmethod
     def of_floats(cls, buffer: Buffer, tensor: Tensor) -> "Stored":
-        return cls(of_floats(buffer, tensor.dtype), {buffer.name: tensor})
+        return cls(of_floats(buffer, tensor.dtype), {buffer.key: tensor})
 
     @property
     def buffer(self) -> Tensor:
@@ -58,6 +58,10 @@ class Stored(NamedTuple):
     def dtype(self) -> torch.dtype:
         """That of its `pieces`."""
         return torch.float32 if self.format.blocked else self.format.dtype
+
+    @property
+    def _device(self) -> torch.device:
+        return shards.local(self.buffer).device
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Stored":
         return self._replace(tensors={key: change(self.tensors[key]) for key in self.format.reads})
@@ -74,7 +78,7 @@ class Stored(NamedTuple):
     def peak(self) -> float:
         """The largest finite size, in stored units."""
         dtype = compute_dtype(self.dtype)
-        peak = largest((piece.to(dtype) for piece in self.pieces()), self.buffer.device)
+        peak = largest((piece.to(dtype) for piece in self.pieces()), self._device)
         return float(self._agreed(peak.to(dtype)))
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -92,20 +96,36 @@ class Stored(NamedTuple):
 
     def _shift(self, target: Format) -> Tensor:
         if not isinstance(target, Scaled16):
-            return torch.zeros((), dtype=torch.int32, device=self.buffer.device)
-        peak = largest((self._values(piece, target) for piece in self.pieces()), self.buffer.device)
+            return torch.zeros((), dtype=torch.int32, device=self._device)
+        peak = largest((self._values(piece, target) for piece in self.pieces()), self._device)
         return target.fit(self._agreed(target.bounded(peak)))
 
     def scale_in(self, target: Format) -> float:
         """The scale that `convert` gives it."""
         return _scale(target, self._shift(target))
 
-    def convert(self, target: Format, needed: Tensors | None = None) -> "Stored":
+    def convert_alone(self, old: "Stored") -> "Stored | None":
+        """A moment that converts to the format of `old` with no collective, by keeping its scale.
+        None if this rank's values do not fit that.
+        """
+        if not isinstance(target := old.format, Scaled16):
+            return self
+        device = self._device
+        first = target.first_shift(torch.tensor(old.scale, dtype=torch.float32, device=device))
+        peak = target.bounded(largest((self._values(p, target) for p in self.pieces()), device))
+        if peak > 0 and target.scale(target.tile_shift(peak, first)) != old.scale:
+            return None
+        return self.convert(target, shift=first)._replace(scale=old.scale)
+
+    def convert(
+        self, target: Format, needed: Tensors | None = None, shift: Tensor | None = None
+    ) -> "Stored":
         """The same moment in new tensors of any format, rounded to nearest.
 
         `needed` has this rank's part of the tensors of what the target `needs`.
         """
-        source, shift = self.each(shards.local).tensors, self._shift(target)
+        source = self.each(shards.local).tensors
+        shift = self._shift(target) if shift is None else shift
         buffer = source[self.format.key]
         new = {
             key: needed[key].to(buffer.device)

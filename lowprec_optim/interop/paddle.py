@@ -191,7 +191,7 @@ def load_paddle(
     Raises `CheckpointError`, and changes nothing, if the state does not fit beyond doubt.
     """
     store = store_of(optimizer)
-    places, own = _places(store, model), names.of_groups(store.groups)
+    places, own = _places(store, model), names.of_groups(store.named_groups())
     step = None if step is None else checks.step("step", step)
     saved = paddle_files.parse(
         source if isinstance(source, Mapping) else paddle_files.unpickle(source)
@@ -219,7 +219,7 @@ def load_paddle(
             stacklevel=3,
         )
     positions = iter(range(len(places)))
-    groups = [{**g, "params": [next(positions) for _ in g["params"]]} for g in store.groups]
+    groups = [{**g, "params": [next(positions) for _ in g["params"]]} for g in store.named_groups()]
     own = [place.name for place in places]
     checkpoint = Checkpoint(
         groups, [adam.ALGORITHM] * len(groups), own, list(map(entries.get, own))

@@ -1,5 +1,6 @@
 """Paddle's optimizer state as it comes: the .pdopt pickle, and the keys of the flat dict."""
 
+import math
 import os
 import pickle
 import re
@@ -112,8 +113,11 @@ def parse(flat: Mapping[str, Any]) -> dict[str, Accumulators]:
         if kind in POWERS:  # XPU builds write a scale for these too, and never apply it.
             own.powers[kind] = _source(key, value)
         else:
-            scale = checks.scale(scale_key, flat.get(scale_key, -1.0))
-            own.moments[kind] = Moment.of_floats(MOMENTS[kind], _source(key, value), scale)
+            source, scale = _source(key, value), checks.number(scale_key, flat.get(scale_key, -1))
+            # Paddle divides by the peak, so a moment of zeros gets the scale inf.
+            unscaled = scale == math.inf and not source.read().any()
+            scale = checks.scale(scale_key, -1 if unscaled else scale)
+            own.moments[kind] = Moment.of_floats(MOMENTS[kind], source, scale)
     known = set(scales.values())
     for key in flat:
         if "SCALE_VALUE" in str(key).upper() and key not in known:

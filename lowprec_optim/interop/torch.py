@@ -1,5 +1,7 @@
 """Between an optimizer and its model or torch: names, master weights, torch's state dict."""
 
+import gc
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from ..formats import weights
 from ..formats.base import HALVES
 from ..formats.layout import LOW
 from ..state.store import LEDGERS, store_of, unwrap
+from ..state.view import LiveState
 from ..tensors import shards
 from . import stock
 
@@ -27,8 +30,10 @@ def name_parameters(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
                 )
     for group in inner.param_groups:
         group["param_names"] = [names[param] for param in group["params"]]
-    for adopted in LEDGERS[inner].adopted.values() if inner in LEDGERS else ():
-        adopted.pop("param_names", None)
+    if ledger := LEDGERS.get(inner):
+        ledger.naming.remember(inner.param_groups)
+        for adopted in ledger.adopted.values():
+            adopted.pop("param_names", None)
 
 
 def to_torch_state_dict(
@@ -51,10 +56,42 @@ def to_torch_state_dict(
     return result
 
 
+def _states_with_low(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
+    store = store_of(optimizer)
+    own = [(p, g) for g in store.groups for p in g["params"] if p in store.state]
+    states = {p: LiveState.of(store.state[p], store.owner(p, group)) for p, group in own}
+    return {param: state for param, state in states.items() if LOW in state}
+
+
+def _check_no_other_has_bits(model: nn.Module, covered: set[Tensor]) -> None:
+    def left_out() -> list[str]:
+        held = {param for other in list(LEDGERS) for param in _states_with_low(other)} - covered
+        return [name for name, param in model.named_parameters() if param in held]
+
+    if left_out():
+        gc.collect()  # The other optimizer may be garbage.
+    if names := left_out():
+        raise ValueError(
+            f"Another optimizer has the extra bits of {len(names)} parameters, such as "
+            f"{names[0]!r}. Pass all of the model's optimizers, as a list."
+        )
+
+
 @torch.no_grad()
-def master_weights(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Any]:
-    """A copy of `model.state_dict()` with 16-bit tensors in fp32, extra weight bits included."""
-    state, copies = store_of(optimizer).state, dict[int, Tensor]()
+def master_weights(
+    optimizer: torch.optim.Optimizer | Iterable[torch.optim.Optimizer], model: nn.Module
+) -> dict[str, Any]:
+    """A copy of `model.state_dict()` with 16-bit tensors in fp32, extra weight bits included.
+
+    Args:
+        optimizer: One, or a list of those that train the model. Raises `ValueError` if another
+            optimizer has extra bits of the model's weights.
+    """
+    given = list(map(unwrap, optimizer)) if isinstance(optimizer, Iterable) else [optimizer]
+    stores = [store_of(each) for each in given if each in LEDGERS or len(given) == 1]
+    state = {p: s for store in stores for p, s in _states_with_low(store.optimizer).items()}
+    _check_no_other_has_bits(model, {p for store in stores for p in store.params()})
+    copies = dict[int, Tensor]()
 
     def master(tensor: Tensor) -> Tensor:
         if tensor.dtype not in HALVES:

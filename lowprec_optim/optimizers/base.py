@@ -1,7 +1,9 @@
 """The base of every optimizer: torch's interface, over the store and the engine."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, overload
 
 import torch
@@ -14,6 +16,7 @@ from ..backends.runner import Runner
 from ..checkpoint import live, matching
 from ..checkpoint import state_dict as state_dicts
 from ..checkpoint.model import Checkpoint
+from ..checkpoint.template import Template
 from ..engine import clipping, zero
 from ..engine.backward import HANDLES, BackwardHandle
 from ..engine.stepper import Stepper
@@ -21,7 +24,8 @@ from ..rules.base import Algorithm, Group
 from ..state import settings
 from ..state.settings import Storage
 from ..state.store import LEDGERS, Ledger, Store, store_of, unwrap
-from ..state.template import Template
+from ..state.view import LiveState
+from ..transaction import Write, commit
 
 _NO_JOINT_NORM = (
     "max_grad_norm does not work with step_in_backward: the joint norm is known only when the last "
@@ -73,14 +77,19 @@ class Optimizer(torch.optim.Optimizer):
             params, {**defaults, **settings.storage_defaults(storage, self._variables)}
         )
         LEDGERS[self] = self._ledger
+        self._store.adopt()
 
     def _set_up(self, runner: Runner, adopted: dict[int, Any]) -> None:
         self._stepper = Stepper(runner)
+        self._template: Template | None = None
+        """The last state dict that was handed out."""
         self._ledger = Ledger(self._algorithm_of, self._fixed, type(self)._after_load, adopted)
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
-        return super().__getstate__() | own | {"_max_grad_norm": self.max_grad_norm}
+        own: dict[str, Any] = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
+        plain = {k: v.plain() if isinstance(v, LiveState) else v for k, v in self.state.items()}
+        own |= {"_max_grad_norm": self.max_grad_norm, "state": defaultdict(dict, plain)}
+        return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -89,6 +98,8 @@ class Optimizer(torch.optim.Optimizer):
             self.max_grad_norm = state.pop("_max_grad_norm", None)
         super().__setstate__(state)
         LEDGERS[self] = self._ledger
+        self.state = defaultdict(LiveState, self.state)
+        self._store.adopt()
 
     @classmethod
     def _algorithm_of(cls, group: Group) -> Algorithm:
@@ -132,6 +143,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         if self.max_grad_norm is not None:
             raise ValueError(_NO_JOINT_NORM)
+        if surveyed := [a.name for a in map(self._algorithm_of, self.param_groups) if a.survey]:
+            raise ValueError(
+                f"{surveyed[0]} cannot step in backward: it needs sums over all gradients first."
+            )
         return BackwardHandle(store_of(self), self._stepper, max_tensor_norm)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -143,7 +158,7 @@ class Optimizer(torch.optim.Optimizer):
             self.param_groups[:] = others
         algorithm = self._algorithm_of(param_group)
         settings.complete(param_group, self.defaults, algorithm, type(self).__name__)
-        if rules.marked(param_group) is not algorithm:
+        if (rules.marked(param_group) or algorithm).record != algorithm.record:
             extra = sorted(param_group.keys() - {"params", "param_names", *self.defaults})
             raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
@@ -159,6 +174,8 @@ class Optimizer(torch.optim.Optimizer):
         borrowed = "param_names" in self._ledger.adopted.get(0, {})
         settings.align_names(others, param_group, borrowed)
         self.param_groups.append(param_group)
+        if self in LEDGERS:
+            self._ledger.naming.remember(self.param_groups)
 
     def _check_group(self, group: Group) -> None:
         """Refuse a group that this algorithm cannot step."""
@@ -183,10 +200,17 @@ class Optimizer(torch.optim.Optimizer):
         store, handle = self._store, HANDLES.get(self)
         zero.check(store, clips=self.max_grad_norm is not None, in_backward=handle is not None)
         if handle:
+            store.settle(store.params())
             self._stepper.grad_norm = None
             handle._end_step(store)
-        else:
+            if advance := self._algorithm_of(store.groups[0]).advance:
+                commit(map(partial(Write, dict.update), store.groups, advance(store.groups, {})))
+            return
+        try:
+            store.ledger.closing = True
             self._stepper.step_all(store)
+        finally:
+            store.ledger.closing = False
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded fp32 copies of a parameter's moments, by name. Zeros before its first step."""
@@ -203,15 +227,15 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def state_dict(self) -> dict[str, Any]:
-        """torch's state dict, plus a `<param>_<moment>_0.SCALE_VALUE` per 16-bit moment."""
-        self._store.conform()
-
-        def complete(_: object, state_dict: dict[str, Any]) -> None:
-            state_dicts.complete(state_dict, list(map(self._algorithm_of, self.param_groups)))
-            self._ledger.template = Template(state_dict, self.defaults)
-
-        with self.register_state_dict_post_hook(complete, prepend=True):
-            return super().state_dict()
+        """torch's state dict, plus a `<param>_<moment>_0.SCALE_VALUE` per scaled moment."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        state_dict = live.state_dict_of(self._store)
+        self._template = Template(state_dict, self.defaults)
+        for after in self._optimizer_state_dict_post_hooks.values():
+            if (result := after(self, state_dict)) is not None:
+                state_dict = result
+        return state_dict
 
     @_disable_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -229,8 +253,8 @@ class Optimizer(torch.optim.Optimizer):
             if (result := hook(self, state_dict)) is not None:
                 state_dict = result
         checkpoint = state_dicts.read(state_dict, self._algorithm_of(self.param_groups[0]))
-        if self._ledger.template:
-            self._ledger.template.check_filled(state_dict)
+        if self._template:
+            self._template.check_filled(state_dict, checkpoint)
         return checkpoint
 
     def _after_load(self) -> None:

@@ -9,7 +9,7 @@ from .base import Optimizer
 
 
 class Lion(Optimizer):
-    """`lion_pytorch.Lion`, with the storage options of `Adam`."""
+    """`lion_pytorch.Lion`, with the storage options of `Adam`. `use_triton` changes nothing."""
 
     _algorithm = lion.ALGORITHM
 
@@ -19,6 +19,8 @@ class Lion(Optimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
+        use_triton: bool = False,
+        decoupled_weight_decay: bool = False,
         *,
         foreach: bool | None = None,
         fused: bool | None = None,
@@ -34,5 +36,9 @@ class Lion(Optimizer):
         check_range("beta parameter at index 0", beta1, 1.0)
         check_range("beta parameter at index 1", beta2, 1.0)
         defaults = {"lr": lr, "betas": (beta1, beta2), "weight_decay": weight_decay}
+        if decoupled_weight_decay:
+            if not lr:
+                raise ValueError("decoupled_weight_decay divides by the first lr, which is 0.")
+            defaults[lion.DECAY_LR] = float(lr)
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)

@@ -10,6 +10,17 @@ from ..state.settings import MomentDtype, stock_defaults
 from .base import Optimizer
 
 
+def check_settings(group: Group) -> None:
+    if group["ns_steps"] >= 100:
+        raise ValueError("Number of steps must be less than 100 for computational efficiency")
+    if len(group["ns_coefficients"]) != 3:
+        raise ValueError("Coefficients must be a tuple of exactly 3 values")
+    if group["adjust_lr_fn"] not in muon.LR_ADJUSTMENTS:
+        raise ValueError(
+            f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r}. Choose from {muon.LR_ADJUSTMENTS}."
+        )
+
+
 class Muon(Optimizer):
     """`torch.optim.Muon`, with the storage options of `Adam`."""
 
@@ -50,15 +61,7 @@ class Muon(Optimizer):
         super().__init__(params, defaults, storage, backend, max_grad_norm)
 
     def _check_group(self, group: Group) -> None:
-        if group["ns_steps"] >= 100:
-            raise ValueError("Number of steps must be less than 100 for computational efficiency")
-        if len(group["ns_coefficients"]) != 3:
-            raise ValueError("Coefficients must be a tuple of exactly 3 values")
-        if group["adjust_lr_fn"] not in muon.LR_ADJUSTMENTS:
-            raise ValueError(
-                f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r}. "
-                f"Choose from {muon.LR_ADJUSTMENTS}."
-            )
+        check_settings(group)
         for param in group["params"]:
             if param.ndim != 2:
                 raise ValueError(

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Buffer, Group, Moments, Progress, Role, Rule, Update, Whole, descended
+from .base import Algorithm, Buffer, Group, Moments, Progress, Role, Rule, Update, descended
+from .stages import Preview, Stage, Totals, Whole
 
 
 def normalize(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
@@ -43,9 +44,9 @@ def rule(group: Group, progress: Progress) -> Rule:
     return Rule(adafactor, k | _averaging(group, progress.step))
 
 
-def _rms(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor)
-    return norm / math.sqrt(max(1, tensor.numel()))
+def _squares(tensor: Tensor) -> tuple[Tensor, tuple[()]]:
+    """The sum of squares, as a part of `Totals`."""
+    return torch.linalg.vector_norm(tensor).square(), ()
 
 
 def base_step_size(group: Group, step: int) -> Any:
@@ -59,24 +60,30 @@ def step_size(group: Group, base: Any, weight_rms: Tensor) -> Any:
     return weight_rms.clamp(min=group["eps"][1]) * base if group["scale_parameter"] else base
 
 
-def whole(p: Whole) -> dict[str, Tensor]:
-    group, g, averaging = p.group, p.grad(), _averaging(p.group, p.step)
-    base, results = base_step_size(group, p.step), {"_rms": _rms(p.weight())}
+def whole(p: Whole) -> Stage:
+    group, averaging, results = p.group, _averaging(p.group, p.step), dict[str, Tensor]()
+    base, count = base_step_size(group, p.step), math.prod(p.shape)
     beta2, rest2, eps, sent = p.numbers(*averaging.values(), 0 if torch.is_tensor(base) else base)
     base = base.reshape(()).to(sent) if torch.is_tensor(base) else sent
-    if g.ndim < 2:
-        u = p.preview(Rule(normalize, averaging))
+    if len(p.shape) < 2:
+        u = yield Preview(Rule(normalize, averaging))
     else:
+        g, (*outer, down, across) = p.grad(), range(len(p.shape))
         u = results["normalized"] = p.scratch().copy_(g).square_()
-        if g.numel():
-            row = beta2 * p.factor("moment2_row") + rest2 * (u.mean(dim=-1) + eps)
-            col = beta2 * p.factor("moment2_col") + rest2 * (u.mean(dim=-2) + eps)
-            torch.mul(g, (row / row.mean(dim=-1, keepdim=True)).rsqrt().unsqueeze(-1), out=u)
-            u.mul_(col.rsqrt().unsqueeze(-2))
+        rows, columns = (*outer, down), (*outer, across)
+        row, col = yield Totals([(u.sum(dim=across), rows), (u.sum(dim=down), columns)])
+        if count:
+            row = beta2 * p.factor("moment2_row") + rest2 * (row / p.shape[across] + eps)
+            col = beta2 * p.factor("moment2_col") + rest2 * (col / p.shape[down] + eps)
+            relative = p.part(row / row.mean(dim=-1, keepdim=True), rows)
+            torch.mul(g, relative.rsqrt().unsqueeze(-1), out=u)
+            u.mul_(p.part(col, columns).rsqrt().unsqueeze(-2))
             results |= {"moment2_row": row, "moment2_col": col}
-    size = step_size(group, base, results["_rms"])
-    gain = size / (_rms(u) / group["clip_threshold"]).clamp(min=1.0)
-    return results | {"size": size, "gain": gain}
+    totals = yield Totals([_squares(p.weight()), _squares(u)])
+    weight_rms, update_rms = (torch.stack(totals) / max(1, count)).sqrt().unbind()
+    size = step_size(group, base, weight_rms)
+    gain = size / (update_rms / group["clip_threshold"]).clamp(min=1.0)
+    return results | {"_rms": weight_rms, "size": size, "gain": gain}
 
 
 def _factored(_: Group, rank: int) -> bool:

@@ -14,18 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import (
-    Algorithm,
-    Buffer,
-    Group,
-    Moments,
-    Progress,
-    Role,
-    Rule,
-    Update,
-    descended,
-    direction,
-)
+from .base import Algorithm, Buffer, Group, Moments, Role, Update, descended, direction, rule_of
 
 
 def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
@@ -35,7 +24,7 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     new = {"moment2": v}
     if "moment2_max" in moments:
         v = new["moment2_max"] = moments["moment2_max"].maximum(v)
-    divisor = v.sqrt() + k.eps
+    divisor = v.sqrt() * k.correction + k.eps
     ratio = m / divisor
     # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
     # would set a scale under which all the other elements are rounding noise.
@@ -44,21 +33,21 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     return w - change if k.coupled else descended(w, change, k.decay), new
 
 
-def rule(group: Group, progress: Progress) -> Rule:
+def coefficients(group: Group, step: int) -> dict[str, Any]:
     lr, eps, decay = (float(group[key]) for key in ("lr", "eps", "weight_decay"))
     beta1, beta2 = map(float, group["betas"])
     coupled = decay != 0 and not group["decoupled_weight_decay"]
-    correction = math.sqrt(1 - beta2**progress.step)  # Folded into the rate and eps.
-    coefficients = {
+    return {
         "beta1": beta1,
         "rest1": (1 - beta1) * direction(group),  # g^2 does not need the direction.
         "beta2": beta2,
         "rest2": 1 - beta2,
-        "rate": lr * correction / (1 - beta1**progress.step),
-        "eps": eps * correction,
+        "rate": lr / (1 - beta1**step),
+        "correction": (1 - beta2**step) ** -0.5,
+        "eps": eps,
         "decay": decay * (direction(group) if coupled else lr),
+        "coupled": coupled,
     }
-    return Rule(adam, coefficients, {"coupled": coupled})
 
 
 _SECOND = Buffer("moment2", "exp_avg_sq", Role.DIVISOR)
@@ -72,7 +61,7 @@ _MAXIMUM = Buffer(
 ALGORITHM = Algorithm(
     name="Adam",
     buffers=(Buffer("moment1", "exp_avg", over=_SECOND), _SECOND, _MAXIMUM),
-    rule=rule,
+    rule=rule_of(adam, coefficients),
     markers=frozenset({"betas", "amsgrad"}),
     stock_step=Tensor,
     implied={"amsgrad": False, "maximize": False},

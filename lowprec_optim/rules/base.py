@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from .stages import Stage, Whole
 
 _LARGEST = 3e38
 
@@ -23,11 +25,13 @@ class Role(Enum):
     """A mean of squares. The update divides by its root, so it must never round to zero."""
     FACTOR = auto()
     """A mean of squares over rows or columns. It is small, and is kept as it was computed."""
+    COPY = auto()
+    """A copy of the weight. It is kept as precisely as the weight is."""
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A moment that an algorithm keeps. It starts at zero."""
+    """A moment that an algorithm keeps."""
 
     name: str
     stock_key: str
@@ -41,19 +45,35 @@ class Buffer:
     """The divisor that the update divides it by, if any."""
     needs_16_bits: str | None = None
     """Why 8 bits are too few for it, if they are."""
+    about: str | None = None
+    """The name of a mean. Beside that mean, this mean of squares is held as the variance."""
+    start: Callable[[Tensor, Group], Tensor | None] | None = None
+    """Its first value, given the parameter, if that is not zero."""
+    stock_stride: Callable[[Group], int] | None = None
+    """If the stock class keeps it flat: of how many elements that keeps one."""
+
+    @property
+    def key(self) -> str:
+        """Its key in our state. Code that reads the stock key must never find stored values."""
+        return self.name + "_stored" * (self.name == self.stock_key)
 
     @property
     def squared(self) -> bool:
-        return self.role is not Role.MEAN
+        return self.role in (Role.DIVISOR, Role.FACTOR)
+
+
+def weight_copy(name: str) -> Buffer:
+    why = "a copy of the weight"
+    return Buffer(name, name, Role.COPY, needs_16_bits=why, start=lambda param, _: param)
 
 
 class Rule(NamedTuple):
     """An element-wise stage: `function(weight, grad, moments, k)` gives the new weight and moments.
 
     `k` has the coefficients and flags as attributes. The function runs on torch tensors and is
-    traced into the fused kernels, so it may use only arithmetic, comparisons, `abs`, `clamp`,
-    `sqrt`, `maximum` and `torch.where`, and may branch only on its flags and on which moments it
-    has. Each combination of these is one kernel. Coefficients may change at every step.
+    traced into the fused kernels, so it may use only the operations of a `Symbol`, and may branch
+    only on its flags and on which moments it has. Each combination of these is one kernel.
+    Coefficients may change at every step.
     """
 
     function: Callable[[Tensor, Tensor, Moments, Any], Update]
@@ -70,31 +90,23 @@ class Progress(NamedTuple):
     """Whether the moments were created for this step."""
     resolution: float
     """The relative spacing of stored moments; 0 where they are kept as computed."""
+    upcoming: Group | None = None
+    """What `Algorithm.advance` gave for its group, if that is known yet."""
 
 
-class Whole(Protocol):
-    """A parameter, as a whole-tensor stage sees it. Nothing here changes it."""
+def rule_of(
+    update: Callable[[Tensor, Tensor, Moments, Any], Update],
+    coefficients: Callable[[Group, int], Mapping[str, Any]],
+) -> Callable[[Group, Progress], Rule]:
+    """An algorithm's `rule`, from a function of the group and the step. Its bools are the flags."""
 
-    group: Group
-    step: int
+    def rule(group: Group, progress: Progress) -> Rule:
+        given = coefficients(group, progress.step)
+        flags = {key: value for key, value in given.items() if isinstance(value, bool)}
+        numbers = {key: float(value) for key, value in given.items() if key not in flags}
+        return Rule(update, numbers or {"_": 0.0}, flags)
 
-    def grad(self) -> Tensor:
-        """The gradient, times any factor."""
-
-    def weight(self) -> Tensor:
-        """The master weight."""
-
-    def factor(self, name: str) -> Tensor:
-        """The moment in a `FACTOR` buffer."""
-
-    def scratch(self) -> Tensor:
-        """An empty tensor like the master weight."""
-
-    def numbers(self, *numbers: float) -> list[Tensor]:
-        """0-dim tensors on the parameter's device."""
-
-    def preview(self, rule: Rule) -> Tensor:
-        """What a rule returns in the place of the weight. The new moments are dropped."""
+    return rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +119,7 @@ class Algorithm:
     """The last stage of a step, and the only one that changes the weight."""
     markers: frozenset[str]
     """Param group keys that together tell this algorithm from our others."""
-    whole: Callable[[Whole], Mapping[str, Tensor]] | None = None
+    whole: Callable[[Whole], Stage] | None = None
     """A stage before it that needs the whole tensor. Results named after a `FACTOR` buffer or one
     of `scalars` become state. The others, 0-dim or of the weight's shape, join the rule's `k`."""
     stock_step: type | None = None
@@ -116,6 +128,19 @@ class Algorithm:
     """Further 0-dim state: our private key, and the key in the stock class."""
     implied: Group = field(default_factory=dict)
     """Settings that the checkpoints of other libraries and older versions may lack."""
+    survey: Callable[[Whole], Stage] | None = None
+    """A stage over all parameters before any steps. Its 0-dim results are summed by name."""
+    advance: Callable[[Sequence[Group], Mapping[str, float]], list[Group]] | None = None
+    """The settings that change in each group with a step, given the groups and those sums."""
+    rows_alone: Callable[[Group], bool] | None = None
+    """If it takes sparse gradients: whether rows with no gradient stay as they are."""
+    declaration: str | None = None
+    """That of a user's algorithm: see `declared`."""
+
+    @property
+    def record(self) -> str:
+        """What tells it from every other algorithm in a checkpoint."""
+        return self.declaration or self.name
 
     def buffers_of(self, group: Group, rank: int) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in self.buffers if buffer.used(group, rank))

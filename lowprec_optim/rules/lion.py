@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, descended
+from .base import Algorithm, Buffer, Group, Moments, Update, descended, rule_of
+
+DECAY_LR = "weight_decay_lr"
+"""With `decoupled_weight_decay`: the learning rate at which a step decays by `weight_decay`."""
 
 
 def lion(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
@@ -19,13 +22,16 @@ def lion(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     return descended(w, change, k.decay), {"moment1": k.beta2 * m + k.rest2 * g}
 
 
-def rule(group: Group, progress: Progress) -> Rule:
-    lr, decay = float(group["lr"]), float(group["weight_decay"])
-    beta1, beta2 = map(float, group["betas"])
+def coefficients(group: Group, _: int) -> dict[str, Any]:
+    lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
     averages = {"beta1": beta1, "rest1": 1 - beta1, "beta2": beta2, "rest2": 1 - beta2}
-    return Rule(lion, {**averages, "lr": lr, "decay": lr * decay})
+    decay = lr * float(group["weight_decay"]) / group.get(DECAY_LR, 1.0)
+    return {**averages, "lr": lr, "decay": decay}
 
 
 ALGORITHM = Algorithm(
-    "Lion", (Buffer("moment1", "exp_avg"),), rule, markers=frozenset({"betas", "weight_decay"})
+    name="Lion",
+    buffers=(Buffer("moment1", "exp_avg"),),
+    rule=rule_of(lion, coefficients),
+    markers=frozenset({"betas", "weight_decay"}),
 )

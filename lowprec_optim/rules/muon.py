@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, Whole, descended
+from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, descended
+from .stages import OnWhole, Preview, Stage, Whole
 
 LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -32,33 +33,39 @@ def rule(group: Group, progress: Progress | None = None) -> Rule:
     return Rule(muon, coefficients, {"nesterov": bool(group["nesterov"])})
 
 
-def _addmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
-    if base.device.type == "xla":  # torch_xla sends `addmm` to the host unless both factors are 1.
+def _baddbmm(base: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float = 1.0) -> Tensor:
+    if base.device.type == "xla":  # torch_xla sends it to the host unless both factors are 1.
         return (beta * base.float() + alpha * (a @ b).float()).to(base.dtype)
-    return torch.addmm(base, a, b, beta=beta, alpha=alpha)
+    return torch.baddbmm(base, a, b, beta=beta, alpha=alpha)
 
 
-def orthogonalize(matrix: Tensor, group: Group) -> Tensor:
-    """Push every singular value towards 1 by Newton-Schulz steps. Overwrites `matrix`."""
-    a, b, c = group["ns_coefficients"]
-    tall = matrix.shape[0] > matrix.shape[1]
-    matrix = matrix.T if tall else matrix
-    matrix.div_(matrix.norm().clamp(min=group["eps"]))
-    for _ in range(group["ns_steps"]):
-        gram = matrix @ matrix.T
-        gram = _addmm(gram, gram, gram, beta=b, alpha=c)
-        matrix = _addmm(matrix, gram, matrix, beta=a)
-    return matrix.T if tall else matrix
+def orthogonalize(
+    stack: Tensor, rows: int, columns: int, coefficients: tuple[float, ...], steps: int, eps: float
+) -> Tensor:
+    """Push every singular value of each matrix towards 1, by Newton-Schulz steps."""
+    if not stack.numel():
+        return stack
+    (a, b, c), x = coefficients, stack.reshape(-1, rows, columns)
+    x = x.mT if rows > columns else x
+    # One at a time, so that no matrix is summed in another order for being in a batch.
+    x.div_(torch.stack([matrix.norm() for matrix in x]).clamp(min=eps).view(-1, 1, 1))
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = _baddbmm(x, _baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if rows > columns else x).reshape(stack.shape)
 
 
-def whole(p: Whole) -> dict[str, Tensor]:
-    u = p.preview(rule(p.group)._replace(function=accumulate)).bfloat16()
-    (rows, columns), lr = u.shape, float(p.group["lr"])
-    if p.group["adjust_lr_fn"] == "match_rms_adamw":
+def whole(p: Whole) -> Stage:
+    group, lr = p.group, float(p.group["lr"])
+    stacked = len(p.shape) == 3 and not group.get("flatten")
+    rows, columns = p.shape[1:] if stacked else (p.shape[0], math.prod(p.shape[1:]))
+    if group["adjust_lr_fn"] == "match_rms_adamw":
         (rate,) = p.numbers(lr * 0.2 * math.sqrt(max(rows, columns)))
     else:
         (rate,) = p.numbers(lr * math.sqrt(max(1, rows / max(1, columns))))
-    return {"orthogonal": orthogonalize(u, p.group), "rate": rate}
+    u = (yield Preview(rule(group)._replace(function=accumulate))).bfloat16()
+    settings = rows, columns, tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
+    return {"orthogonal": (yield OnWhole(u, orthogonalize, settings)), "rate": rate}
 
 
 ALGORITHM = Algorithm(

@@ -27,4 +27,10 @@ def rule(group: Group, progress: Progress) -> Rule:
 
 
 _MOMENTUM = Buffer("moment1", "momentum_buffer", used=lambda group, _: group["momentum"] != 0)
-ALGORITHM = Algorithm("SGD", (_MOMENTUM,), rule, markers=frozenset({"momentum", "dampening"}))
+ALGORITHM = Algorithm(
+    name="SGD",
+    buffers=(_MOMENTUM,),
+    rule=rule,
+    markers=frozenset({"momentum", "dampening"}),
+    rows_alone=lambda group: not (group["momentum"] or group["weight_decay"]),
+)

@@ -1,10 +1,13 @@
 """Making one parameter's live state, from an entry or from nothing."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..errors import CheckpointError
 from ..formats import weights
@@ -12,10 +15,10 @@ from ..formats.base import Format, Spec, compute_dtype
 from ..formats.layout import LOW, Layout
 from ..formats.options import Options, layout_of
 from ..formats.stored import Stored
-from ..rules.base import Algorithm, Buffer, Role
-from ..tensors import pieces, shards, xla
-from . import checks, names
-from .entry import STEP, Entry, Moment, Source, State
+from ..rules.base import Algorithm, Group, Role
+from ..tensors import memory, pieces, shards, xla
+from . import checks, names, variance
+from .entry import SHARE, STEP, Entry, Moment, Source, State
 from .stamp import STAMP, Stamp
 
 
@@ -38,8 +41,11 @@ def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
         )
 
     step, model = state.get(STEP), shards.local(param)
+    stamp, share = int(state.get(STAMP, 0)), variance.share_for(f.buffer for f in layout.formats)
     return (
         isinstance(step, Tensor)
+        and bool(stamp)
+        and (Stamp.unpack(stamp).variance, SHARE in state) == (share, False)
         and (step.dtype, step.is_cpu, step.ndim) == (torch.int64, True, 0)
         and has_formats(state, layout)
         and (not layout.low or fits(LOW, layout.tensors[LOW], param.shape))
@@ -52,13 +58,29 @@ def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
     )
 
 
+def _check_subclass(name: str, weight: Tensor) -> None:
+    """Such a weight steps as a plain copy, so it must copy in both directions."""
+    try:
+        weight.detach().clone().copy_(memory.readable(weight))
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise RuntimeError(
+            f"{name!r} is a {type(weight).__name__}, which cannot be copied to and from a plain "
+            f"tensor: {error!s:.200}"
+        ) from error
+
+
 def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
     if getattr(param, "_fsdp_flattened", False) and layout.resolution:
         raise RuntimeError(
-            "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose checkpoints "
-            "would mix up the ranks' scales. Use FSDP2: torch.distributed.fsdp.fully_shard."
+            "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose "
+            "checkpoints would mix up the ranks' scales. Use FSDP2: "
+            "torch.distributed.fsdp.fully_shard."
         )
     part, shape = shards.local(param), tuple(param.shape)
+    if not memory.addressable(part):
+        _check_subclass(name, part)
     steps = zip(part.shape, part.stride(), strict=True)
     if part.numel() and any(size > 1 and stride == 0 for size, stride in steps):
         raise RuntimeError("A parameter's elements share memory, as after expand(). Clone it.")
@@ -89,7 +111,7 @@ class _Builder(NamedTuple):
     def _empty(self, spec: Spec) -> Tensor:
         model = shards.local(self.param)
         if not self.layout.blocked:
-            return torch.empty_like(model, dtype=spec.dtype)
+            return memory.empty_like(model, spec.dtype)
         return torch.empty(spec.shape(model.shape), dtype=spec.dtype, device=model.device)
 
     def _wrap(self, part: Tensor, spec: Spec) -> Tensor:
@@ -143,29 +165,49 @@ class _Builder(NamedTuple):
         low = low if same else weights.convert_low(low, spec.dtype)
         return self._own(low, spec, same and source.borrowed)
 
+    def extra(self, value: Any) -> Any:
+        """A copy of a wrapper's entry. As in torch, its tensors go where the parameter is."""
+        if not isinstance(value, Source):
+            return tree_map_only(Tensor, lambda t: t.to(self.param.device), copy.deepcopy(value))
+        tensor, device = value.read(), shards.local(self.param).device
+        if tensor.shape != self.param.shape:
+            return tensor.to(device if tensor.ndim else tensor.device, copy=True)
+        return shards.wrap_like(self._part(tensor).to(device, copy=True), self.param)
 
+
+def _completed(entry: Entry, param: Tensor, algorithm: Algorithm, group: Group) -> Entry:
+    """An entry as a step needs it. It still lacks the moments that begin as zeros."""
+    needed = algorithm.buffers_of(group, param.ndim)
+    entry = variance.with_share(entry, variance.share_for(needed))
+    unused = {buffer.about for buffer in needed} - {buffer.name for buffer in needed}
+    moments = {name: moment for name, moment in entry.moments.items() if name not in unused}
+    for buffer in needed:
+        if buffer.name in moments or not buffer.start:
+            continue
+        if (first := buffer.start(memory.readable(param.detach()), group)) is not None:
+            moments[buffer.name] = Moment.of_floats(buffer, Source.of(buffer.name, first))
+    return replace(entry, moments=moments)
+
+
+@torch.inference_mode(False)  # Else the tensors could never be changed outside that mode.
 @torch.no_grad()
 def build(
-    name: str,
-    entry: Entry,
-    param: Tensor,
-    algorithm: Algorithm,
-    options: Options,
-    needed: Iterable[Buffer] = (),
+    name: str, entry: Entry, param: Tensor, algorithm: Algorithm, group: Group, to_step: bool
 ) -> State:
-    """A new state with the entry's moments, and zeros for the `needed` ones that it lacks."""
-    present = {*entry.moments, *(buffer.name for buffer in needed)}
-    buffers = tuple(buffer for buffer in algorithm.buffers if buffer.name in present)
-    layout = layout_of(buffers, options, param)
-    _check(name, entry, param, layout)
+    """A new state with the entry's moments and, `to_step`, all others that the group needs."""
+    options, needed = Options.of(group), algorithm.buffers_of(group, param.ndim)
+    _check(name, entry, param, layout_of(needed, options, param))
+    entry = _completed(entry, param, algorithm, group) if to_step else entry
+    present = {*entry.moments, *(buffer.name for buffer in needed if to_step)}
+    layout = layout_of(tuple(b for b in algorithm.buffers if b.name in present), options, param)
+    entry = before_rounding(entry, layout, variance.share_for(needed))
     state: State = {STEP: torch.tensor(entry.step, dtype=torch.int64, device="cpu")}
-    builder = _Builder(param, layout)
+    builder, built = _Builder(param, layout), {}
     for fmt in layout.in_order:
         stored = builder.moment(fmt, entry.moments, state)
-        state |= {
-            **stored.tensors,
-            fmt.scale_key: xla.scalar(stored.scale, shards.local(param).device),
-        }
+        state |= stored.tensors
+        state[fmt.scale_key] = xla.scalar(stored.scale, shards.local(param).device)
+        built[fmt.buffer.name] = Moment(fmt, {})
     if layout.low:
         state[LOW] = builder.low(entry.low)
     state = {key: state[key] for key in (STEP, *layout.tensors)}
@@ -173,7 +215,17 @@ def build(
         state[key] = torch.zeros((), dtype=compute_dtype(param.dtype), device=param.device)
         if key in entry.scalars:
             state[key].copy_(xla.copyable(shards.local(entry.scalars[key].read())))
-    contents = Stamp.digest(algorithm, layout.formats, layout.low)
-    stamp = Stamp(contents, options.dtype(param.dtype), entry.template)
-    state[STAMP] = torch.tensor(stamp.pack(), dtype=torch.int64, device="cpu")
-    return state
+    share = entry.share if to_step else entry.current_share()
+    if share not in (0, 1):
+        state[SHARE] = torch.tensor(share, dtype=torch.float64, device="cpu")
+    low = Source.of(LOW, state[LOW]) if layout.low else None
+    outline = Entry(entry.step, built, low, template=entry.template, share=share)
+    state[STAMP] = Stamp.of(outline, algorithm, options.dtype(param.dtype))
+    return state | {key: builder.extra(value) for key, value in entry.extras.items()}
+
+
+def before_rounding(entry: Entry, layout: Layout, share: float) -> Entry:
+    """An entry with its variance taken out, if its moments are about to be rounded again."""
+    pair = {moment.format.buffer for moment in entry.square_and_mean() or ()}
+    kept = all(keeps(entry.moments, fmt) for fmt in layout.formats if fmt.buffer in pair)
+    return entry if kept else variance.with_share(entry, share)

@@ -16,7 +16,7 @@ from ..formats.stored import Stored
 from ..rules.base import Buffer
 
 State = dict[str, Any]
-STEP = "step"
+STEP, SHARE = "step", "_mean_share"
 
 
 class Source(NamedTuple):
@@ -49,6 +49,14 @@ class Moment:
     sources: dict[str, Source]
     """All that it takes to decode it, by key."""
     scale: float = 1.0
+    read_scale: float | None = None
+    """The scale that it was read with, if `scale` may be edited."""
+
+    @property
+    def edit_factor(self) -> float:
+        """By how much an edit of its scale has multiplied it."""
+        old, new = (x if x > 0 else 1.0 for x in (self.read_scale or 0.0, self.scale))
+        return 1.0 if self.read_scale is None else old / new
 
     @classmethod
     def of_floats(cls, buffer: Buffer, source: Source, scale: float = 1.0) -> "Moment":
@@ -57,7 +65,7 @@ class Moment:
             raise CheckpointError(
                 f"{source.key!r} is {source.dtype}, which no moment is stored in."
             )
-        return cls(of_floats(buffer, source.dtype), {buffer.name: source}, scale)
+        return cls(of_floats(buffer, source.dtype), {buffer.key: source}, scale)
 
     @property
     def source(self) -> Source:
@@ -76,12 +84,31 @@ class Entry:
     scalars: dict[str, Source] = field(default_factory=dict)
     template: bool = False
     """See `stamp.Stamp`."""
+    share: float = 0.0
+    """See `variance`."""
+    extras: dict[Any, Any] = field(default_factory=dict)
+    """What wrappers keep in the state, with a `Source` for each tensor."""
+
+    def square_and_mean(self) -> tuple[Moment, Moment] | None:
+        """A moment that can be held as a variance, and its mean."""
+        for moment in self.moments.values():
+            if mean := self.moments.get(moment.format.buffer.about or ""):
+                return moment, mean
+        return None
+
+    def current_share(self) -> float:
+        """The share under which an edit of either scale multiplies its own moment alone."""
+        if not (pair := self.square_and_mean()):
+            return 0.0
+        return self.share * pair[0].edit_factor / pair[1].edit_factor ** 2
 
     def contents(self) -> dict[str, Source]:
-        """All of it, under the keys that it has in `optimizer.state`."""
+        """All but the extras, under the keys that it has in `optimizer.state`."""
         sources = {STEP: Source.number(STEP, self.step, torch.int64)}
         for moment in self.moments.values():
             fmt = moment.format
             sources |= {key: moment.sources[key] for key in fmt.tensors}
             sources[fmt.scale_key] = Source.number(fmt.scale_key, moment.scale, torch.float32)
+        if share := self.current_share():
+            sources[SHARE] = Source.number(SHARE, share, torch.float64)
         return sources | ({LOW: self.low} if self.low else {}) | self.scalars

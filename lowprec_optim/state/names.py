@@ -40,11 +40,10 @@ def of_groups(groups: Sequence[Group]) -> list[str]:
     """A name for each parameter, in order. Distributed checkpointing has them as the ids."""
     names: list[str] = []
     for group in groups:
-        for param, given in zip(
-            group["params"], group.get("param_names", group["params"]), strict=True
-        ):
-            known = "param_names" in group or isinstance(param, str)
-            names.append(str(given) if known else f"param_{len(names)}")
+        given = group.get("param_names", ())
+        for index, param in enumerate(group["params"]):
+            unnamed = param if isinstance(param, str) else f"param_{len(names)}"
+            names.append(str(given[index]) if len(given) == len(group["params"]) else unnamed)
     return unique(names)
 
 

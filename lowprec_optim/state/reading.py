@@ -1,5 +1,6 @@
 """Reading one parameter's state, ours or that of the stock class."""
 
+import difflib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -12,9 +13,9 @@ from ..formats.base import FLOATS, Format
 from ..formats.layout import LOW
 from ..formats.options import LOW_DTYPES, Options, possible
 from ..rules.base import Algorithm, Buffer, Group, Role
-from ..tensors import shards, xla
-from . import checks, names
-from .entry import STEP, Entry, Moment, Source
+from ..tensors import memory, shards, xla
+from . import checks, names, stock, variance
+from .entry import SHARE, STEP, Entry, Moment, Source
 from .stamp import STAMP, Stamp
 
 
@@ -23,7 +24,7 @@ def own_keys(algorithm: Algorithm) -> frozenset[str]:
     """Every key that our state of an algorithm can have."""
     formats = [fmt for buffer in algorithm.buffers for fmt in possible(buffer)]
     keys = [key for fmt in formats for key in (*fmt.tensors, fmt.scale_key)]
-    return frozenset({STEP, STAMP, LOW, *keys, *algorithm.scalars})
+    return frozenset({STEP, STAMP, LOW, SHARE, *keys, *algorithm.scalars})
 
 
 @cache
@@ -32,28 +33,48 @@ def stock_keys(algorithm: Algorithm) -> frozenset[str]:
     return frozenset({STEP, *keys, *algorithm.scalars.values()})
 
 
+@cache
 def known_keys(algorithm: Algorithm) -> frozenset[str]:
     return own_keys(algorithm) | stock_keys(algorithm)
+
+
+def check_spelling(name: str, keys: Iterable[object], algorithm: Algorithm) -> None:
+    """Refuse keys that are nearly ours. Any other that we do not know is some wrapper's."""
+    if not (unknown := set(keys) - known_keys(algorithm)):
+        return
+    ours = [key for key in own_keys(algorithm) if len(key) > 6]
+    stems = ("moment1_", "moment2_")
+    for key in map(str, unknown):
+        if key.lower().startswith(stems) or difflib.get_close_matches(key.lower(), ours, 1, 0.85):
+            nearest = difflib.get_close_matches(key.lower(), ours, 1, 0)[0]
+            raise CheckpointError(
+                f"The state of {name!r} has {key!r}, which is unknown to {algorithm.name}. Is it "
+                f"{nearest!r}, misspelt? A wrapper's key must differ more from ours."
+            )
 
 
 def fetch_scales(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Copies of some states with their scales as floats, fetched in one transfer per device."""
     copies = [dict(state) for state in states]
-    places: dict[torch.device, list[tuple[dict[str, Any], str]]] = {}
-    for state in copies:
-        for key, value in state.items():
-            if str(key).endswith("_scale") and type(value) is Tensor and not value.ndim:
-                checks.has_values(key, value)
-                if value.dtype != torch.float32:
-                    raise CheckpointError(
-                        f"{key!r} is {value.dtype}, not fp32: it was cast on the way."
-                    )
-                places.setdefault(value.device, []).append((state, key))
-    for found in places.values():
-        values = torch.stack([state[key] for state, key in found]).cpu().tolist()
-        for (state, key), value in zip(found, values, strict=True):
-            state[key] = value
+    places = [
+        (state, key)
+        for state in copies
+        for key, value in state.items()
+        if type(value) is Tensor and not value.ndim and _is_scale(key, state)
+    ]
+    for state, key in places:
+        checks.has_values(key, state[key])
+        if (dtype := state[key].dtype) != torch.float32:
+            raise CheckpointError(f"{key!r} is {dtype}, not fp32: it was cast on the way.")
+    for (state, key), scale in zip(places, memory.fetch([s[k] for s, k in places]), strict=True):
+        state[key] = scale
     return copies
+
+
+def _is_scale(key: object, state: Mapping[str, Any]) -> bool:
+    """A wrapper's `grad_scale` has no buffer beside it."""
+    name = str(key).removesuffix("_scale")
+    return name != str(key) and any(name + end in state for end in ("_root", "_stored", ""))
 
 
 def _source(key: str, value: object) -> Source:
@@ -61,55 +82,81 @@ def _source(key: str, value: object) -> Source:
     return Source.of(key, value)
 
 
+def scalars_of(name: str, state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Source]:
+    """The 0-dim state under the values of `keys`, by our keys."""
+    found = {own: state[key] for own, key in keys.items() if key in state}
+    for key, value in found.items():
+        if not isinstance(value, Tensor | Source):
+            value = torch.tensor(checks.number(name + key, value))
+        found[key] = _source(name + key, value)
+    return found
+
+
 def read(
-    name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group | None
+    name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group, live: bool = False
 ) -> Entry | None:
     """The entry of a state, or None if it is empty. A `Source` may stand for a tensor.
 
-    Given the group, it also checks that no moment was lost on the way.
+    It also checks that no moment was lost on the way and, unless the state is `live` and so may
+    lag behind its group, that none is narrower than the group says.
     """
-    state = {key: value for key, value in state.items() if value is not None}
+    entry = read_unchecked(name, state, algorithm, group)
+    if entry is None or entry.extras.keys() == state.keys():
+        return entry
+    if state.get(STAMP) is None:
+        _check_present(name, entry, algorithm, group)
+    elif number := checks.step(name + STAMP, state[STAMP]):
+        stamp = Stamp.unpack(number)
+        _check_stamp(name, entry, stamp, algorithm, group)
+        entry.share = entry.share or float(stamp.variance)
+    else:
+        entry.share = variance.share_for(moment.format.buffer for moment in entry.moments.values())
+    if not live and (options := Options.of(group)).moment_dtype:
+        _check_uncast(entry, options.dtype(torch.float32))
+    return entry
+
+
+def read_unchecked(
+    name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
+) -> Entry | None:
+    """`read` for a source that checks by itself that it is whole."""
+    check_spelling(name, state, algorithm)
+    known = known_keys(algorithm)
+    extras = {key: value for key, value in state.items() if key not in known}
+    for key, value in extras.items():
+        if isinstance(value, Tensor) and value.layout == torch.strided:
+            extras[key] = _source(f"{name}.{key}", value)
+    state = {key: value for key, value in state.items() if key in known and value is not None}
     if not state:
-        return None
+        return Entry(0, extras=extras) if extras else None
     is_stock = any(buffer.stock_key in state for buffer in algorithm.buffers)
-    if is_stock and STAMP in state:
+    if is_stock and (ours := state.keys() - stock_keys(algorithm)):
         raise CheckpointError(
-            f"The state of {name!r} mixes torch's keys with ours, as after a full state dict of "
-            "torch's optimizer was merged into ours. Convert it first, with lp.convert."
-        )
-    if unknown := state.keys() - (stock_keys if is_stock else own_keys)(algorithm):
-        raise CheckpointError(
-            f"The state of {name!r} has keys unknown to {algorithm.name}: "
-            f"{sorted(map(str, unknown))}."
+            f"The state of {name!r} mixes torch's keys with ours ({min(ours)!r}), as after a full "
+            "state dict of torch's optimizer was merged into ours. Use lp.convert first."
         )
     if STEP not in state and (algorithm.stock_step or not is_stock):
         raise CheckpointError(f"{name + '_step'!r} is missing.")
-    entry = Entry(checks.step(f"{name}_step", state.get(STEP, 0)))
+    entry = Entry(checks.step(f"{name}_step", state.get(STEP, 0)), extras=extras)
+    if is_stock:
+        entry.moments = stock.moments_of(name, state, algorithm, group, ())
+        entry.scalars = scalars_of(name, state, algorithm.scalars)
+        return entry
     for buffer in algorithm.buffers:
-        if (key := buffer.stock_key) in state:
-            source = _source(f"{name}.{key}", state[key])
-            entry.moments[buffer.name] = Moment.of_floats(buffer, source)
-        elif found := _read_moment(name, buffer, state):
+        if found := _read_moment(name, buffer, state):
             entry.moments[buffer.name] = found
     if LOW in state:
         low = entry.low = _source(names.flat_key(name, LOW), state[LOW])
         if low.dtype not in LOW_DTYPES.values():
             raise CheckpointError(f"{low.key!r} is {low.dtype}: it was cast on the way.")
-    for key, stock_key in algorithm.scalars.items():
-        if (value := state.get(stock_key if is_stock else key)) is not None:
-            if not isinstance(value, Tensor | Source):
-                value = torch.tensor(checks.number(name + key, value))
-            entry.scalars[key] = _source(name + key, value)
-    if not is_stock and (strays := state.keys() - {STAMP, *entry.contents()}):
+    entry.scalars = scalars_of(name, state, {key: key for key in algorithm.scalars})
+    if SHARE in state:
+        entry.share = checks.number(name + SHARE, _source(name + SHARE, state[SHARE]).read())
+    if strays := state.keys() - {STAMP, SHARE, *entry.contents()}:
         raise CheckpointError(
             f"{names.flat_key(name, min(strays))!r} belongs to no moment: its buffer is missing, "
             "or was cast on the way."
         )
-    if group and STAMP in state:
-        stamp = Stamp.unpack(checks.step(name + STAMP, state[STAMP]))
-        _check_stamp(name, entry, stamp, algorithm, group)
-    elif group:
-        _check_present(name, entry, algorithm, group)
     return entry
 
 
@@ -131,7 +178,8 @@ def _read_moment(name: str, buffer: Buffer, state: Mapping[str, Any]) -> Moment 
     if not (formats := [fmt for fmt in formats if fmt.dtype == source.dtype]):
         raise CheckpointError(f"{source.key!r} is {source.dtype}, which no moment is stored in.")
     fmt = next((fmt for fmt in formats if fmt.tensors.keys() <= state.keys()), formats[0])
-    return Moment(fmt, _sources(name, fmt, source.shape, state), checks.scale(flat, scale))
+    scale = checks.scale(flat, scale)
+    return Moment(fmt, _sources(name, fmt, source.shape, state), scale, scale)
 
 
 def _sources(
@@ -165,8 +213,7 @@ def _check_present(name: str, entry: Entry, algorithm: Algorithm, group: Group) 
 
 
 def _check_stamp(name: str, entry: Entry, stamp: Stamp, algorithm: Algorithm, group: Group) -> None:
-    formats = [moment.format for moment in entry.moments.values()]
-    if stamp.contents != Stamp.digest(algorithm, formats, entry.low.dtype if entry.low else None):
+    if stamp.contents != Stamp.digest(algorithm, entry):
         _check_present(name, entry, algorithm, group)
         found = [source.key for source in entry.contents().values() if source.shape]
         raise CheckpointError(
@@ -196,8 +243,3 @@ def _check_uncast(entry: Entry, saved: torch.dtype) -> None:
                 f"{FLOATS[saved]}: it was cast on the way. With distributed checkpointing, "
                 "create the optimizer with the checkpoint's moment_dtype."
             )
-
-
-def check_against_group(entry: Entry, options: Options) -> None:
-    if options.moment_dtype:
-        _check_uncast(entry, options.dtype(torch.float32))

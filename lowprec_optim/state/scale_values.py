@@ -19,7 +19,7 @@ def _live(tensor: Tensor) -> tuple[Tensor, Moment] | None:
     for optimizer, ledger in list(LEDGERS.items()):
         buffers = {b for g in optimizer.param_groups for b in ledger.algorithm_of(g).buffers}
         formats = [fmt for b in buffers for fmt in possible(b) if fmt.dtype == tensor.dtype]
-        for state in list(optimizer.state.values()):
+        for state in [s for s in optimizer.state.values() if isinstance(s, dict)]:
             for fmt in formats:
                 if state.get(fmt.key) is tensor and fmt.reads.keys() <= state.keys():
                     sources = {key: Source.of(key, state[key]) for key in fmt.reads}

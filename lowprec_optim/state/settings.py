@@ -12,7 +12,6 @@ from torch import Tensor
 from ..formats.base import FLOATS
 from ..formats.options import OPTIONS, Options, parse_option
 from ..rules.base import Algorithm, Group
-from ..tensors import shards
 
 MomentDtype = str | torch.dtype | None
 Storage = tuple[MomentDtype, str | None, int | None]
@@ -42,6 +41,14 @@ def check_range(what: str, value: float | Tensor, most: float = math.inf) -> Non
         raise ValueError(f"Invalid {what}: {value}")
 
 
+def check_betas(betas: Sequence[float], count: int) -> None:
+    if len(betas) != count:
+        raise ValueError(f"Invalid betas: {betas}. Give {count} numbers.")
+    for index, beta in enumerate(betas):
+        if not 0 <= beta < 1:
+            raise ValueError(f"Invalid beta parameter at index {index}: {beta}")
+
+
 def storage_defaults(given: Storage, variables: Sequence[str]) -> dict[str, Any]:
     options = Options.of(dict(zip(OPTIONS, given, strict=True)))._asdict()
     for variable in variables:
@@ -64,10 +71,10 @@ def check_param(
     param: Tensor, algorithm: Algorithm, optimizer: str, error: type[Exception] = ValueError
 ) -> None:
     flat = getattr(param, "_fsdp_flattened", False)
-    if algorithm.whole and (flat or shards.process_groups(param)):
+    if flat and (algorithm.whole or algorithm.survey):
         raise ValueError(
-            f"{algorithm.name} needs each tensor whole, and does not support "
-            "sharded parameters. Use it with DDP, or use an element-wise optimizer."
+            f"{algorithm.name} needs each tensor whole, and does not support the flat sharded "
+            "parameters of FSDP1. Use FSDP2: torch.distributed.fsdp.fully_shard."
         )
     if param.dtype not in FLOATS:
         kind = "complex" if param.is_complex() else param.dtype

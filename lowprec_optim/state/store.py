@@ -2,20 +2,24 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..formats.base import compute_dtype
 from ..formats.options import Options, layout_of
 from ..rules.base import Algorithm, Group
-from ..tensors import shards
-from ..transaction import Transaction
-from . import building, reading
+from ..tensors import memory, shards
+from ..transaction import Transaction, Write, commit
+from . import building, reading, variance
 from .entry import Entry, Moment, Source, State
-from .template import Template
+from .naming import Naming
+from .stamp import STAMP, Stamp
+from .view import LiveState, Owner
 
 
 @dataclass
@@ -29,15 +33,24 @@ class Ledger:
     """Runs the optimizer's hooks."""
     adopted: dict[int, dict[str, Any]]
     """For each group, the settings that it has only because a checkpoint had them."""
-    template: Template | None = None
-    """The last state dict that was handed out."""
     places: dict[int, tuple[int, int, int]] = field(default_factory=dict)
     """Where each parameter was last seen: its group, its place there, and its place among all."""
+    naming: Naming = field(default_factory=Naming)
     step: Transaction | None = None
     """The step that is under way."""
     observers: list[Callable[..., None]] = field(default_factory=list)
     """What the engine calls before it steps some parameters."""
+    closing: bool = False
+    """Whether the next parameters to step are all, so that the groups' own counts advance too."""
     lock: Any = field(default_factory=threading.RLock)
+
+    def run(self, transaction: Transaction) -> None:
+        """Run a step, such that whoever interrupts it can finish it."""
+        try:
+            self.step = transaction
+            transaction.run()
+        finally:
+            self.step = transaction or None
 
     def finish_step(self) -> None:
         """Wait for another thread's step, or complete one that this thread interrupted."""
@@ -97,51 +110,93 @@ class Store:
         names = self.groups[group].get("param_names", ())
         return str(names[position]) if position < len(names) else f"param_{overall}"
 
-    def entry(self, param: Tensor, group: Group) -> Entry | None:
-        """A parameter's state as it is now, whoever put it there."""
-        algorithm = self.algorithm_of(group)
-        known = reading.known_keys(algorithm)
-        state = {key: value for key, value in self.state.get(param, {}).items() if key in known}
-        return reading.read(self.name(param), reading.fetch_scales([state])[0], algorithm, group)
+    def named_groups(self) -> list[dict[str, Any]]:
+        return self.ledger.naming.aligned(self.groups)
 
-    def build(self, param: Tensor, group: Group, entry: Entry, complete: bool = True) -> State:
+    def owner(self, param: Tensor, group: Group) -> Owner:
+        return Owner(self.algorithm_of(group), group, compute_dtype(param.dtype))
+
+    def _live(self, param: Tensor, group: Group) -> LiveState:
+        return LiveState.of(self.state.get(param, {}), self.owner(param, group))
+
+    def entry(self, param: Tensor, group: Group) -> Entry | None:
+        """A parameter's state as it is now, whoever put it there, without other people's keys."""
+        owner, shape = self.owner(param, group), tuple(param.shape)
+        return self._live(param, group).entry(self.name(param), owner, shape)
+
+    def build(self, param: Tensor, group: Group, entry: Entry, to_step: bool = True) -> State:
         """The state that is to replace a parameter's. Other people's keys stay."""
         algorithm = self.algorithm_of(group)
-        needed = algorithm.buffers_of(group, param.ndim) if complete else ()
-        state = building.build(self.name(param), entry, param, algorithm, Options.of(group), needed)
+        state = building.build(self.name(param), entry, param, algorithm, group, to_step)
         known = reading.known_keys(algorithm)
         return state | {k: v for k, v in self.state.get(param, {}).items() if k not in known}
 
-    def conform(self) -> None:
-        """Bring the state in line with options or weights that changed since the last step."""
-        rebuilt = {}
-        for group in self.groups:
-            options, algorithm = Options.of(group), self.algorithm_of(group)
-            for param in group["params"]:
-                if not (state := self.state.get(param)):
-                    continue
-                present = tuple(
-                    b
-                    for b in algorithm.buffers
-                    if f"{b.name}_scale" in state or b.stock_key in state
+    def installing(self, param: Tensor, group: Group, contents: State) -> list[Write]:
+        """The writes that give a parameter a new state, in its old dict where that can be."""
+        old, known = self.state.get(param, {}), reading.known_keys(self.algorithm_of(group))
+        for key, value in self._live(param, group).plain().items():
+            if key in known and memory.is_shared(value) and contents.get(key) is not value:
+                raise RuntimeError(
+                    f"{key!r} of {self.name(param)!r} is in shared memory, and encoding it would "
+                    "make it private to this process. For A3C or Hogwild, use torch's optimizer."
                 )
-                fits = building.has_formats(state, layout_of(present, options, param))
-                if not fits and (entry := self.entry(param, group)):
-                    rebuilt[param] = self.build(param, group, entry, complete=False)
-        self.state.update(rebuilt)
+        state = old if isinstance(old, LiveState) else LiveState()
+        writes = state.replacing(contents, self.owner(param, group))
+        return [*writes, Write(self.state.__setitem__, param, state)]
+
+    def adopt(self) -> None:
+        """Give a view to states that came as plain dicts."""
+        self.state.default_factory = LiveState  # type: ignore[attr-defined]
+        self.ledger.naming.remember(self.groups)
+        for group in self.groups:
+            for param in filter(self.state.get, group["params"]):
+                self.state[param] = self._live(param, group)
+
+    def settle(self, params: Iterable[Tensor], everything: bool = False) -> None:
+        """Encode what was edited under the stock keys, and free the decoded copies.
+
+        With `everything`, do so for plain dicts and states in the stock layout too.
+        """
+        params = list(params)
+        states = list(map(self.state.get, params))
+        wanted = states if everything else map(getattr, states, repeat("pending"), repeat(False))
+        for param in compress(params, wanted):
+            with self.ledger.lock:
+                group = self.group_of(param)
+                commit(self.installing(param, group, self.saved(param, group)))
+
+    def saved(self, param: Tensor, group: Group) -> State:
+        """A parameter's state as a plain dict, in the formats that its group now asks for.
+
+        It has the live tensors if they will do, and else only new ones. The state stays as it is.
+        """
+        live, algorithm = self._live(param, group), self.algorithm_of(group)
+        present = tuple(b for b in algorithm.buffers if f"{b.name}_scale" in live)
+        options = Options.of(group)
+        if live.keys().isdisjoint(reading.known_keys(algorithm)):
+            return dict(live)
+        layout = layout_of(present, options, param)
+        fits = STAMP in live and building.has_formats(live, layout) and not live.edits()
+        if fits and live[STAMP]:
+            return dict(live)
+        entry = self.entry(param, group)
+        if fits and entry and not live[STAMP]:
+            return {**live, STAMP: Stamp.of(entry, algorithm, options.dtype(param.dtype))}
+        return self.build(param, group, entry or Entry(0), to_step=False)
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         group = self.group_of(param)
         entry = self.entry(param, group)
-        if entry is None:
+        if not (entry and entry.moments):
             state = self.build(param, group, Entry(0))
             entry = reading.read("", state, self.algorithm_of(group), group) or Entry(0)
-        return {key: moment.read().decode() for key, moment in entry.moments.items()}
+        moments = variance.with_share(entry, 0.0).moments
+        return {key: moment.read().decode() for key, moment in moments.items()}
 
     def set_moments(self, param: Tensor, moments: Mapping[str, Tensor]) -> None:
         group = self.group_of(param)
         valid = {b.name: b for b in self.algorithm_of(group).buffers_of(group, param.ndim)}
-        entry = self.entry(param, group) or Entry(0)
+        changes = {}
         for key, given in moments.items():
             if key not in valid:
                 raise ValueError(f"Invalid moment: {key!r}. This parameter has {list(valid)}.")
@@ -151,6 +206,7 @@ class Store:
             if valid[key].squared and shards.whole((value < 0).any()):
                 raise ValueError(f"{key} is a mean of squares, and cannot be negative.")
             value = value if value.dtype == torch.float64 else value.float()
-            entry.moments[key] = Moment.of_floats(valid[key], Source.of(key, value))
-        entry.template = False
-        self.state[param] = self.build(param, group, entry)
+            changes[key] = Moment.of_floats(valid[key], Source.of(key, value))
+        with self.ledger.lock:
+            entry = variance.with_moments(self.entry(param, group) or Entry(0), changes)
+            commit(self.installing(param, group, self.build(param, group, entry)))

@@ -1,0 +1,176 @@
+"""Parameters whose whole-tensor stages run side by side, so that they share launches and
+collectives. A parameter that no cached launch can take is a bundle of one.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.program import GRAD_FACTOR, Launch
+from ..backends.runner import Runner
+from ..formats import weights
+from ..formats.base import GRAD, compute_dtype
+from ..formats.layout import LOW
+from ..rules.stages import OnWhole, Preview, Stage, Totals, Whole
+from ..tensors import cuts, memory, shards
+from ..transaction import Work, Write
+from . import launching
+from .member import Member
+
+
+def bundles(members: Mapping[int, Member]) -> Iterator[list[int]]:
+    """Places in bundles whose temporaries stay small, and which are the same on every rank."""
+    kinds: dict[object, list[int]] = {}
+    overlapping = memory.overlapping([member.param for member in members.values()])
+    for place in sorted(members, key=lambda place: -members[place].param.numel()):
+        param = members[place].param
+        kind = members[place].algorithm, shards.process_groups(param), shards.local(param).device
+        kinds.setdefault(place if param in overlapping else kind, []).append(place)
+    for places in kinds.values():
+        first, bundle, size = members[places[0]].param, list[int](), 0
+        groups = shards.process_groups(first)
+        limit = 2**22 if first.is_cpu and not groups else 2**25
+        for group in groups:
+            limit *= group.size()
+        for place in places:
+            if bundle and size + members[place].param.numel() > limit:
+                yield bundle
+                bundle, size = [], 0
+            bundle.append(place)
+            size += members[place].param.numel()
+        yield bundle
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if active else nullcontext()
+
+
+class _Part:
+    """The `Whole` of one member."""
+
+    def __init__(self, member: Member, send: Callable[..., Tensor]) -> None:
+        self.member, self._send = member, send
+        self._weight, self._dtype = shards.local(member.param), compute_dtype(member.param.dtype)
+        self.formats = {fmt.buffer.name: fmt for fmt in member.layout.formats}
+        self.group, self.step, self.shape = member.group, member.step, tuple(member.param.shape)
+        self.cuts = cuts.cuts_of(member.param)
+
+    @cached_property
+    def box(self) -> list[slice]:
+        return cuts.box(self.shape, self.cuts)
+
+    def grad(self) -> Tensor:
+        grad, factor = self.member.inputs[GRAD], self.member.inputs.get(GRAD_FACTOR)
+        return memory.readable(grad) if factor is None else grad.to(self._dtype) * factor
+
+    def weight(self) -> Tensor:
+        low = shards.local(self.member.state[LOW]) if self.member.layout.low else None
+        return weights.widen(memory.readable(self._weight), low)
+
+    def factor(self, name: str) -> Tensor:
+        return self.formats[name].decode(self.member.state, self._dtype)
+
+    def scratch(self) -> Tensor:
+        return memory.empty_like(self._weight, self._dtype, self.member.layout.memory_format)
+
+    def numbers(self, *numbers: float) -> list[Tensor]:
+        return list(self._send(numbers, self._dtype, self._weight.device).unbind())
+
+    def part(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
+        return tensor[tuple(self.box[dim] for dim in dims)] if self.cuts else tensor
+
+    def padded(self, part: Tensor, dims: Sequence[int]) -> Tensor:
+        """This rank's part in its place, with zeros for the others."""
+        whole = part.new_zeros([self.shape[dim] for dim in dims])
+        self.part(whole, dims).copy_(part)
+        return whole
+
+
+class Bundle:
+    def __init__(
+        self,
+        members: Sequence[Member],
+        runner: Runner,
+        send: Callable[..., Tensor],
+        history: cuts.History,
+    ) -> None:
+        self._members, self._runner, self._send = members, runner, send
+        self._collectives = cuts.Collectives(history)
+
+    @cached_property
+    def _parts(self) -> list[_Part]:
+        return [_Part(member, self._send) for member in self._members]
+
+    def _previews(self, asked: dict[int, Preview]) -> dict[int, Tensor]:
+        outs, orders = {index: self._parts[index].scratch() for index in asked}, []
+        for index, (rule, inputs) in asked.items():
+            member = self._members[index]
+            member = member._replace(rule=rule, inputs={**member.inputs, **inputs})
+            orders.append(member.order(self._runner, outs[index]))
+        launches, work = launching.start(orders, self._send)
+        launching.run_now(work, launches)
+        return outs
+
+    def _totals(self, asked: dict[int, Totals]) -> dict[int, list[Tensor]]:
+        if not (groups := shards.process_groups(self._members[0].param)):
+            return {index: [part for part, _ in each.parts] for index, each in asked.items()}
+        padded = [self._parts[i].padded(*pair) for i, each in asked.items() for pair in each.parts]
+        sums = iter(self._collectives.sums(padded, groups))
+        return {index: [next(sums) for _ in each.parts] for index, each in asked.items()}
+
+    def _on_whole(self, asked: dict[int, OnWhole]) -> dict[int, Tensor]:
+        def apply(wholes: dict[int, Tensor]) -> dict[int, Tensor]:
+            stacks, results = dict[object, list[int]](), dict[int, Tensor]()
+            for index, whole in wholes.items():
+                stacks.setdefault((whole.shape, *asked[index][1:]), []).append(index)
+            for indices in stacks.values():
+                _, function, settings = asked[indices[0]]
+                stack = function(torch.stack([wholes[index] for index in indices]), *settings)
+                results |= zip(indices, stack.unbind(), strict=True)
+            return results
+
+        parts = {index: each.part for index, each in asked.items()}
+        return self._collectives.on_owners(parts, {i: self._parts[i].cuts for i in asked}, apply)
+
+    def run(self, stage: Callable[[Whole], Stage]) -> list[Mapping[str, Tensor]]:
+        """Each member's results of a stage. What they ask for is done for all at once."""
+        servers: dict[type, Callable[[Any], Any]]
+        servers = {Preview: self._previews, OnWhole: self._on_whole, Totals: self._totals}
+        stages, results = list(map(stage, self._parts)), dict[int, Mapping[str, Tensor]]()
+        answers, asked = dict.fromkeys(range(len(stages))), dict[int, Any]()
+        with _without_autocast(shards.local(self._members[0].param).device.type):
+            while True:
+                for index in list(answers):
+                    try:
+                        asked[index] = stages[index].send(answers.pop(index))
+                    except StopIteration as end:
+                        results[index] = end.value
+                if not asked:
+                    return [results[index] for index in range(len(stages))]
+                kind = next(kind for kind in servers if kind in map(type, asked.values()))
+                now = sorted(index for index, each in asked.items() if type(each) is kind)
+                answers = servers[kind]({index: asked.pop(index) for index in now})
+
+    def start(self) -> tuple[list[Launch], Work]:
+        """Run any whole-tensor stage. Returns the launches, and the work that starts them."""
+        members, writes = list(self._members), list[Write]()
+        algorithm = members[0].algorithm
+        for index, results in enumerate(self.run(algorithm.whole) if algorithm.whole else ()):
+            formats, state = self._parts[index].formats, members[index].state
+            inputs = dict(members[index].inputs)
+            for key, result in results.items():
+                if key in formats:
+                    writes.append(Write(state[formats[key].scale_key].fill_, 1.0))
+                if key in formats or key in algorithm.scalars:
+                    writes.append(Write(state[key].copy_, result))
+                else:
+                    inputs[key] = result
+            members[index] = members[index]._replace(inputs=inputs)
+        orders = [member.order(self._runner) for member in members]
+        launches, work = launching.start(orders, self._send)
+        return launches, [*writes, *work]

@@ -1,0 +1,71 @@
+"""Stages that need more of a tensor than one element at a time.
+
+A stage is a generator over one parameter, or this rank's part of it, and changes nothing. It yields
+what it cannot do alone, and is sent the answer. The engine does those things for many at once.
+"""
+
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .base import Rule
+
+
+class Whole(Protocol):
+    """A parameter, as a stage sees it."""
+
+    group: Mapping[str, Any]
+    step: int
+    shape: tuple[int, ...]
+    """That of the whole parameter."""
+
+    @property
+    def box(self) -> list[slice]:
+        """Where this rank's part lies in it."""
+
+    def grad(self) -> Tensor:
+        """The gradient, times any factor."""
+
+    def weight(self) -> Tensor:
+        """The master weight."""
+
+    def factor(self, name: str) -> Tensor:
+        """All of the moment in a `FACTOR` buffer."""
+
+    def scratch(self) -> Tensor:
+        """An empty tensor like the master weight."""
+
+    def numbers(self, *numbers: float) -> list[Tensor]:
+        """0-dim tensors on the parameter's device."""
+
+    def part(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
+        """This rank's part of a tensor that has only these of the parameter's dimensions."""
+
+
+class Preview(NamedTuple):
+    """Asks what a rule returns in the place of the weight, which the rule must not read."""
+
+    rule: "Rule"
+    inputs: Mapping[str, Tensor] = {}
+    """Further tensors for its `k`."""
+
+
+class Totals(NamedTuple):
+    """Asks for sums over the shards. Each part comes with the dimensions that it still has."""
+
+    parts: Sequence[tuple[Tensor, Sequence[int]]]
+
+
+class OnWhole(NamedTuple):
+    """Asks for this rank's part of `function(stack, *settings)`. The stack has whole tensors of
+    one shape, and the function may overwrite it.
+    """
+
+    part: Tensor
+    function: Callable[..., Tensor]
+    settings: tuple[Hashable, ...]
+
+
+Stage = Generator[Preview | Totals | OnWhole, Any, Mapping[str, Tensor]]
