@@ -81,7 +81,7 @@ def test_it_equals_the_ordinary_step_to_the_bit(case, eager):
     assert_same_training(ours, ordinary, range(4))
 
 
-@pytest.mark.parametrize("storage", [{"extra_weight_bits": 8}], ids=str)
+@pytest.mark.parametrize("storage", [{"extra_weight_bits": 8}, {"moment_dtype": "int8"}], ids=str)
 def test_so_it_does_on_bf16_weights(eager, storage):
     ours, ordinary = twins(
         make=lambda: Network().to(eager.device, torch.bfloat16), backend=eager.backend, **storage

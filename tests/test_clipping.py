@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec_optim as lp
+from lowprec_optim.engine.clipping import clip
 
 from .family import every_optimizer
 from .helpers import assert_same, error, flat, params_of, randn, snapshot, step, train, weights
@@ -36,7 +37,7 @@ def test_it_follows_the_stock_class_after_clip_grad_norm(case, target):
     assert error(weights(opt) - flat(start), weights(stock) - flat(start)) < case.rounding
 
 
-@pytest.mark.parametrize("moment_dtype", ["fp16"])
+@pytest.mark.parametrize("moment_dtype", ["fp16", "int8"])
 def test_small_moments_get_the_clipped_gradient_to_the_bit(target, moment_dtype):
     opt, expected = (
         target.build(lp.AdamW, randn([(33, 128), (9,)]), moment_dtype=moment_dtype) for _ in "ab"
@@ -113,8 +114,6 @@ class Watch(TorchDispatchMode):
     ids=["fp32", "bf16", "fp16"],
 )
 def test_the_norm_of_a_large_gradient_is_accurate_and_needs_no_copy(layout, dtype, tolerance):
-    from lowprec_optim.engine.clipping import grad_norm
-
     # Its norm is beyond fp16, and the last elements fill no whole row.
     grad = (2000 * torch.randn(701, 1002)).to(dtype)
     grad[-1, -8:] = 6e4
@@ -122,11 +121,11 @@ def test_the_norm_of_a_large_gradient_is_accurate_and_needs_no_copy(layout, dtyp
     param = torch.empty_like(grad)
     param.grad = grad
     with Watch() as watch:
-        norm = grad_norm([param, param])
+        norm = clip([param, param], 1.0).norm
     assert float(norm) == pytest.approx(float(grad.double().norm()), rel=tolerance)
     assert watch.largest < 10_000
     torch.set_num_threads(3)
-    assert grad_norm([param]) == norm, "replicas may have different numbers of threads"
+    assert clip([param], 1.0).norm == norm, "replicas may have different numbers of threads"
 
 
 def test_nothing_waits_for_the_device(target):
@@ -138,13 +137,13 @@ def test_nothing_waits_for_the_device(target):
 
 
 def test_grad_scaler_unscales_first_and_skips_overflows():
-    def run(cls, clip, **options):
+    def run(cls, by_hand, **options):
         param = randn([(20,)])[0].requires_grad_()
         opt, scaler = cls([param], lr=0.1, **options), torch.amp.GradScaler("cpu")
         for size in (1.0, math.inf, 1e-2, 3.0):
             opt.zero_grad()
             scaler.scale(size * param.square().sum()).backward()
-            if clip:
+            if by_hand:
                 scaler.unscale_(opt)
                 clip_grad_norm_(param, 1.0)
             scaler.step(opt)
@@ -152,8 +151,8 @@ def test_grad_scaler_unscales_first_and_skips_overflows():
         assert scaler.get_scale() == 2**15
         return weights(opt)
 
-    expected = run(torch.optim.SGD, clip=True)
-    assert error(run(lp.SGD, clip=False, max_grad_norm=1.0), expected) < 1e-6
+    expected = run(torch.optim.SGD, by_hand=True)
+    assert error(run(lp.SGD, by_hand=False, max_grad_norm=1.0), expected) < 1e-6
 
 
 @every_optimizer
@@ -190,8 +189,7 @@ def test_a_limit_in_a_param_group_does_not_pass_unnoticed():
         lp.AdamW(groups(), max_grad_norm=2.0)
 
 
-def test_a_sparse_gradient_gets_the_usual_error():
-    param = torch.ones(3, requires_grad=True)
-    param.grad = torch.ones(3).to_sparse()
-    with pytest.raises(RuntimeError, match="sparse gradients"):
-        lp.AdamW([param], max_grad_norm=1.0).step()
+def test_a_sparse_gradient_counts_with_its_repeated_rows_summed():
+    param = torch.ones(5, 1, requires_grad=True)
+    torch.nn.functional.embedding(torch.tensor([1, 1, 1, 3]), param, sparse=True).sum().backward()
+    assert float(clip([param], 1.0).norm) == pytest.approx(math.sqrt(3**2 + 1))

@@ -42,7 +42,7 @@ class _Note(NamedTuple):
 
     @classmethod
     def of(cls, grad: Tensor) -> "_Note":
-        return cls(grad._version, clipping.local_norm([shards.local(grad).detach()]))
+        return cls(grad._version, clipping.local_norms([shards.local(grad).detach()])[0])
 
     def describes(self, grad: Tensor | None) -> bool:
         if grad is None or grad._version != self.version:
@@ -97,6 +97,7 @@ class BackwardHandle:
         neighbours.refuse_replicas(store.params())
         # Weak, so that an optimizer that has been dropped does not go on stepping.
         self._optimizer, self._stepper = weakref.ref(store.optimizer), stepper
+        stepper.grad_norm = None
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._listed: Counter[Tensor] = Counter()
         self._pauses = 0
@@ -190,16 +191,12 @@ class BackwardHandle:
             rehearsal.notes[param] = _Note.of(param.grad)
 
     def _update(self, store: Store, param: Tensor) -> None:
-        factor = None
-        if self._limit is not None:
-            factor = clipping.factor(clipping.grad_norm([param]), self._limit)
         selection = [(store.group_of(param), [param] * max(1, self._listed[param]))]
-        self._stepper.step(store, selection, factor)
+        self._stepper.step(store, selection, self._limit)
         self._stepped.add(param)
         param.grad = None
 
     def _end_step(self, store: Store) -> None:
-        """The work of `optimizer.step()`: step what backward did not, and check what it did."""
         try:
             if rehearsal := self._rehearsal:
                 self._end_rehearsal(store, rehearsal)
@@ -239,3 +236,8 @@ class BackwardHandle:
                     f"{changed} changed between backward and optimizer.step(), after "
                     "step_in_backward had used the old value. Set it before backward."
                 )
+
+
+def end_step(store: Store) -> None:
+    """The work of `optimizer.step()`: step what backward did not, and check what it did."""
+    HANDLES[store.optimizer]._end_step(store)

@@ -4,8 +4,8 @@ Nothing here reads a value back from the device.
 """
 
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from ..tensors import pieces, shards, xla
 
 _ROW = 4096
 _LARGE = 32 * _ROW
+_LAYOUTS = (torch.strided, torch.sparse_coo)
 
 
 def parse_limit(name: str, value: object) -> float | None:
@@ -28,82 +29,87 @@ def parse_limit(name: str, value: object) -> float | None:
     return float(value)
 
 
-def factor(norm: Tensor, limit: float) -> Tensor:
+class Clip(NamedTuple):
+    """How some parameters' gradients are clipped together."""
+
+    params: list[Tensor]
+    norms: Tensor
+    """The 2-norm of each one's gradient, over all its shards."""
+    norm: Tensor
+    factor: Tensor
     """What `clip_grad_norm_` multiplies by: 0 for an infinite norm, and NaN for NaN."""
-    clipped: Tensor = (limit / (norm + 1e-6)).clamp(max=1.0)
-    return clipped
 
 
-def _cpu_parts(grad: Tensor) -> Iterator[Tensor]:
-    """Tensors whose joint norm is that of a large gradient.
-
-    torch finds a whole tensor's norm on one thread, with an error of 0.1% at 40M elements, and
+def _large_cpu_norm(grad: Tensor) -> Tensor:
+    """torch finds a whole tensor's norm on one thread, with an error of 0.1% at 40M elements, and
     first copies all of it if the result is to be wider. Rows have none of these faults.
     """
-    (grad,) = pieces.in_memory_order([grad])
+    (grad,), dtype = pieces.in_memory_order([grad]), compute_dtype(grad.dtype)
     if grad.is_contiguous() and grad.dtype != torch.float16:  # A row's norm can overflow fp16.
         flat, cut = grad.view(-1), grad.numel() // _ROW * _ROW
-        yield torch.linalg.vector_norm(flat[:cut].view(-1, _ROW), dim=1)
-        yield flat[cut:]
+        parts = [torch.linalg.vector_norm(flat[:cut].view(-1, _ROW), dim=1), flat[cut:]]
     else:
-        for _, (piece,) in pieces.split(grad):
-            yield torch.linalg.vector_norm(piece, dtype=compute_dtype(grad.dtype))
+        parts = [
+            torch.linalg.vector_norm(piece, dim=-1, dtype=dtype).flatten()
+            for _, (piece,) in pieces.split(grad)
+        ]
+    return torch.cat(parts).to(dtype).square().sum().sqrt()
 
 
-def _norms(grads: list[Tensor]) -> Sequence[Tensor]:
-    """Parts of the joint norm of gradients that share a device and a dtype, in fp32 or fp64."""
+def local_norms(grads: Sequence[Tensor]) -> list[Tensor]:
+    """The norms of plain tensors that share a device and a dtype, in fp32 or fp64."""
     dtype = compute_dtype(grads[0].dtype)
     if xla.on_xla(grads[0]):
         return [grad.to(dtype).square().sum().sqrt() for grad in grads]
-    if grads[0].is_cpu:
-        large = [grad for grad in grads if grad.numel() >= _LARGE]
-        grads = [grad for grad in grads if grad.numel() < _LARGE]
-        grads += (part.to(dtype) for grad in large for part in _cpu_parts(grad))
-    return torch._foreach_norm(grads, 2, dtype=dtype)
+    large = [grad.is_cpu and grad.numel() >= _LARGE for grad in grads]
+    others = [grad for grad, is_large in zip(grads, large, strict=True) if not is_large]
+    rest = iter(torch._foreach_norm(others, 2, dtype=dtype) if others else ())
+    pairs = zip(grads, large, strict=True)
+    return [_large_cpu_norm(grad) if is_large else next(rest) for grad, is_large in pairs]
 
 
-def local_norm(grads: Iterable[Tensor]) -> Tensor:
-    """The joint 2-norm of one or more plain tensors, on the first one's device."""
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-    for grad in grads:
-        kinds.setdefault((grad.device, grad.dtype), []).append(grad)
-    device, _ = next(iter(kinds))
-    norms = [torch.stack(list(_norms(kind))).to(device) for kind in kinds.values()]
-    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
-    return norm
+def _local_part(param: Tensor, grad: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+    """This rank's elements of a gradient, and the process groups that have the others."""
+    if hasattr(param, "_fsdp_flattened"):
+        raise RuntimeError(
+            "max_grad_norm does not work with FullyShardedDataParallel (FSDP1): each rank "
+            "would clip by the norm of its own shard. Use the model's clip_grad_norm_, or FSDP2."
+        )
+    if type(grad) is not Tensor and shards.is_dtensor(grad):
+        return shards.part_like(grad, param), shards.process_groups(param)
+    return grad.coalesce().values() if grad.is_sparse else grad, ()
+
+
+def _over_ranks(norms: list[Tensor], groups_of: Sequence[tuple[Any, ...]]) -> None:
+    """Replace vectors of shards' norms by those of the whole tensors, with one collective for each
+    process group. What a group merely replicates is left out of its sum.
+    """
+    for group in dict.fromkeys(group for groups in groups_of for group in groups):
+        places = [place for place, groups in enumerate(groups_of) if group in groups]
+        device = norms[places[0]].device
+        sums = torch.cat([norms[place] for place in places]).square()
+        sums = sums.to(shards.device_for(group, device))
+        dist.all_reduce(sums, group=group)
+        parts = sums.to(device).sqrt().split([len(norms[place]) for place in places])
+        for place, part in zip(places, parts, strict=True):
+            norms[place] = part
 
 
 @torch.no_grad()
-def grad_norm(params: Iterable[Tensor]) -> Tensor:
-    """The joint 2-norm of some parameters' gradients, over all their shards."""
-    by_groups: dict[tuple[Any, ...], list[Tensor]] = {}
+def clip(params: Iterable[Tensor], limit: float) -> Clip:
+    """Measure the gradients that some parameters have."""
+    kinds: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = {}
     for param in {id(param): param for param in params}.values():
-        grad, groups = param.grad, tuple[Any, ...]()
-        if grad is None or grad.layout != torch.strided or grad.dtype not in FLOATS:
-            continue  # The step refuses such a gradient, and says why.
-        if hasattr(param, "_fsdp_flattened"):
-            raise RuntimeError(
-                "max_grad_norm does not work with FullyShardedDataParallel (FSDP1): each rank "
-                "would clip by the norm of its own shard. Use the model's clip_grad_norm_, or FSDP2."
-            )
-        if type(grad) is not Tensor and shards.is_dtensor(grad):
-            grad, groups = shards.part_like(grad, param), shards.process_groups(param)
-        by_groups.setdefault(groups, []).append(grad)
-    if not by_groups:
-        return torch.zeros((), dtype=torch.float32, device="cpu")
-    norms = {groups: local_norm(grads) for groups, grads in by_groups.items()}
-    return _over_ranks(norms) if any(norms) else norms[()]
-
-
-def _over_ranks(norms: dict[tuple[Any, ...], Tensor]) -> Tensor:
-    """Join norms, each of shards that are spread over some process groups, with one collective
-    for each group. What a group merely replicates is left out of its sum.
-    """
-    device = next(iter(norms.values())).device
-    squares = {groups: norm.to(device).square() for groups, norm in norms.items()}
-    for group in dict.fromkeys(group for groups in norms for group in groups):
-        keys = [groups for groups in norms if group in groups]
-        sums = torch.stack([squares[key] for key in keys]).to(shards.device_for(group, device))
-        dist.all_reduce(sums, group=group)
-        squares.update(zip(keys, sums.to(device), strict=True))
-    return torch.stack(list(squares.values())).sum().sqrt()
+        grad = param.grad
+        # The step refuses any other gradient, and says why.
+        if grad is not None and grad.layout in _LAYOUTS and grad.dtype in FLOATS:
+            part, groups = _local_part(param, grad)
+            kinds.setdefault((part.device, part.dtype, groups), []).append((param, part))
+    device = next(iter(kinds))[0] if kinds else torch.device("cpu")
+    found = [local_norms([part for _, part in kind]) for kind in kinds.values()]
+    vectors = [torch.stack(each).to(device) for each in found]
+    _over_ranks(vectors, [groups for _, _, groups in kinds])
+    norms = torch.cat(vectors) if kinds else torch.zeros(0, dtype=torch.float32, device=device)
+    norm = torch.linalg.vector_norm(norms)
+    measured = [param for kind in kinds.values() for param, _ in kind]
+    return Clip(measured, norms, norm, (limit / (norm + 1e-6)).clamp(max=1.0))

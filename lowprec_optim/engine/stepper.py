@@ -32,16 +32,22 @@ class Stepper:
 
     def step_all(self, store: Store) -> None:
         """Step every parameter that has a gradient, clipped to `max_grad_norm`."""
-        norm = factor = None
-        if self.max_grad_norm is not None:
-            norm = clipping.grad_norm(store.params())
-            factor = clipping.factor(norm, self.max_grad_norm)
-        self.step(store, [(group, group["params"]) for group in store.groups], factor)
-        self.grad_norm = norm
+        selection = [(group, group["params"]) for group in store.groups]
+        self.grad_norm = self.step(store, selection, self.max_grad_norm)
 
     @torch.no_grad()
-    def step(self, store: Store, selection: Selection, grad_factor: Tensor | None = None) -> None:
-        """Step those of some parameters that have gradients, times a 0-dim `grad_factor`."""
+    def step(self, store: Store, selection: Selection, limit: float | None = None) -> Tensor | None:
+        """Step those of some parameters that have gradients. Given a limit, clip them to that
+        joint norm, and return the norm that they had.
+        """
+        params = (param for _, params in selection for param in params)
+        clip = None if limit is None else clipping.clip(params, limit)
+        for observer in store.ledger.observers:
+            observer(selection, clip)
+        self._update(store, selection, clip.factor if clip else None)
+        return clip.norm if clip else None
+
+    def _update(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
         first = next((param for _, params in selection for param in params), None)
         if first is None:
             return

@@ -128,8 +128,9 @@ def test_max_tensor_norm_is_that_of_the_whole_tensor():
 
 @on_ranks(2)
 def test_ddp_is_refused_before_anything_changes():
+    model, opt = pair(replicated)
     with pytest.raises(RuntimeError, match=r"DDP.*FSDP2"):
-        pair(replicated)[1].step_in_backward()
+        opt.step_in_backward()
     model, opt = pair(plain_model)
     opt.step_in_backward()
     before = everything(opt)
