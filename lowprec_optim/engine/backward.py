@@ -192,7 +192,7 @@ class BackwardHandle:
 
     def _update(self, store: Store, param: Tensor) -> None:
         selection = [(store.group_of(param), [param] * max(1, self._listed[param]))]
-        self._stepper.step(store, selection, self._limit)
+        self._stepper.step_clipped(store, selection, self._limit)
         self._stepped.add(param)
         param.grad = None
 

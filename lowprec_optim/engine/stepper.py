@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,15 @@ from ..state.store import Store
 from . import clipping
 from .plan import Plan
 from .request import Request, Selection
+
+
+class Stepping(NamedTuple):
+    """What observers are shown, before some parameters step."""
+
+    selection: Selection
+    grad_factor: Tensor | None
+    clip: clipping.Clip | None = None
+    """Where the factor came from."""
 
 
 def _rounds(selection: Selection) -> Iterator[Selection]:
@@ -33,21 +43,30 @@ class Stepper:
     def step_all(self, store: Store) -> None:
         """Step every parameter that has a gradient, clipped to `max_grad_norm`."""
         selection = [(group, group["params"]) for group in store.groups]
-        self.grad_norm = self.step(store, selection, self.max_grad_norm)
+        self.grad_norm = self.step_clipped(store, selection, self.max_grad_norm)
+
+    def step_clipped(
+        self, store: Store, selection: Selection, limit: float | None
+    ) -> Tensor | None:
+        """`step`, with the gradients clipped to a joint norm. Returns the norm that they had."""
+        if limit is None:
+            self.step(store, selection)
+            return None
+        clip = clipping.clip((param for _, params in selection for param in params), limit)
+        self.step(store, selection, clip.factor, clip)
+        return clip.norm
 
     @torch.no_grad()
-    def step(self, store: Store, selection: Selection, limit: float | None = None) -> Tensor | None:
-        """Step those of some parameters that have gradients. Given a limit, clip them to that
-        joint norm, and return the norm that they had.
-        """
-        params = (param for _, params in selection for param in params)
-        clip = None if limit is None else clipping.clip(params, limit)
+    def step(
+        self,
+        store: Store,
+        selection: Selection,
+        grad_factor: Tensor | None = None,
+        clip: clipping.Clip | None = None,
+    ) -> None:
+        """Step those of some parameters that have gradients, times a 0-dim `grad_factor`."""
         for observer in store.ledger.observers:
-            observer(selection, clip)
-        self._update(store, selection, clip.factor if clip else None)
-        return clip.norm if clip else None
-
-    def _update(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
+            observer(Stepping(selection, grad_factor, clip))
         first = next((param for _, params in selection for param in params), None)
         if first is None:
             return
