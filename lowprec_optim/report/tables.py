@@ -162,7 +162,8 @@ _STYLE = """
   font: inherit; font-size: 12px; font-variant-numeric: tabular-nums}
 .lowprec .rows table :is(th, td) {padding: 2px 6px; text-align: right; white-space: nowrap;
   max-width: none}
-.lowprec .rows table :is(th, td):nth-child(-n+4) {text-align: left}
+.lowprec .rows table.left2 :is(th, td):nth-child(-n+2) {text-align: left}
+.lowprec .rows table.left4 :is(th, td):nth-child(-n+4) {text-align: left}
 .lowprec .rows th {position: sticky; top: 0; background: #4a5568; color: #fff}
 .lowprec .rows table tbody tr {background: none}
 .lowprec .rows table tr.first {border-top: 1px solid #8884}
@@ -171,28 +172,42 @@ _STYLE = """
 """
 
 
+def html_table(table: Sequence[dict[str, str]], styles: Sequence[str], left: int) -> str:
+    """Rows of cells, each row with its classes. The first 2 or 4 columns are set `left`."""
+    heading = "".join(f"<th>{escape(key)}</th>" for key in table[0])
+    parts = [
+        f'<div class="rows"><table class="left{left}"><thead><tr>{heading}</tr></thead><tbody>'
+    ]
+    for contents, style in zip(table, styles, strict=True):
+        cells = "".join(f"<td>{escape(cell)}</td>" for cell in contents.values())
+        parts.append(f'<tr class="{style}">{cells}</tr>')
+    return "\n".join([*parts, "</tbody></table></div>"])
+
+
+def html_page(parts: Sequence[str]) -> str:
+    # The classes keep Jupyter from typesetting what lies between two dollar signs in a name.
+    start = (
+        f'<div class="tex2jax_ignore mathjax_ignore"><div class="lowprec"><style>{_STYLE}</style>'
+    )
+    return start + "\n".join(parts) + "</div></div>"
+
+
 def as_html(view: View) -> str:
     """The words, and then the table, which scrolls and has the troubled parameters first."""
     first, *rest = map(escape, view.summary)
-    parts = [f'<div class="lowprec"><style>{_STYLE}</style><p><b>{first}</b></p>']
-    parts.append(f"<p>{' '.join(rest)}</p>")
+    parts = [f"<p><b>{first}</b></p>", f"<p>{' '.join(rest)}</p>"]
     for same in view.by_advice():
         items = "".join(f"<li>{escape(_line(finding))}</li>" for finding in same)
         style = "note bad" if same[0].serious else "note"
         parts.append(f'<div class="{style}">{escape(same[0].advice)}<ul>{items}</ul></div>')
     if view.rows:
-        troubled, previous = view.troubled(), None
+        troubled = view.troubled()
         params = {param for param, _ in troubled}
         rows = sorted(view.rows, key=lambda row: row.param not in params)
-        table = _table(rows)
-        heading = "".join(f"<th>{key}</th>" for key in table[0])
-        parts.append(f'<div class="rows"><table><thead><tr>{heading}</tr></thead><tbody>')
-        for row, contents in zip(rows, table, strict=True):
-            style = "first" * (row.param != previous)
-            style += " bad" * ((row.param, row.moment) in troubled)
-            cells = "".join(f"<td>{escape(cell)}</td>" for cell in contents.values())
-            parts.append(f'<tr class="{style}">{cells}</tr>')
-            previous = row.param
-        parts.append("</tbody></table></div>")
-    # The classes keep Jupyter from typesetting what lies between two dollar signs in a name.
-    return '<div class="tex2jax_ignore mathjax_ignore">' + "\n".join(parts) + "</div></div>"
+        styles = [
+            "first" * (not place or row.param != rows[place - 1].param)
+            + " bad" * ((row.param, row.moment) in troubled)
+            for place, row in enumerate(rows)
+        ]
+        parts.append(html_table(_table(rows), styles, left=4))
+    return html_page(parts)

@@ -1,5 +1,0 @@
-"""Measuring what each format would do to a run."""
-
-
-class Audit:
-    pass

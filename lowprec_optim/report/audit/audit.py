@@ -1,0 +1,173 @@
+"""`Audit`, the public face of the rest."""
+
+import copy
+import numbers
+import warnings
+import weakref
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._compile import _disable_dynamo
+
+from ...engine.stepper import Stepping
+from ...rules.base import Progress
+from .. import extras, watching
+from . import following, results, verdict
+from .following import Follower
+from .results import COLUMNS, MAX_ERROR, Result
+from .verdict import Verdict
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Audit:
+    """Measures how far each `moment_dtype` would move each tensor's update, on your own run.
+
+    It follows a small sample of each tensor, exactly and in each format. Training stays the same
+    to the bit. Print it, or show it in a notebook. If parameters are sharded, every rank needs
+    one, and any rank can read its own.
+
+    Args:
+        optimizer: Ours or the class that it replaces, wrapped or not, at any point of a run.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        inner = watching.followed(optimizer, "Audit")
+        self._name = type(inner).__name__
+        # Weak, so that dropping the optimizer frees its state. The results stay.
+        self._optimizer, self._follower = weakref.ref(inner), Follower()
+        self._groups, self._algorithms = inner.param_groups, watching.algorithms(inner)
+        self._check(inner)
+        self._hooks = [
+            watching.before_updates(inner, self._observe),
+            inner.register_step_post_hook(self._after_step).remove,
+            inner.register_load_state_dict_post_hook(self._restart).remove,
+        ]
+
+    def _check(self, optimizer: torch.optim.Optimizer) -> None:
+        if all(algorithm.whole for algorithm in self._algorithms):
+            raise TypeError(
+                f"Audit cannot follow {self._name}: each element's update depends on the whole "
+                "tensor, which no sample can show."
+            )
+        buffers = []
+        for algorithm, given in zip(self._algorithms, self._groups, strict=True):
+            group = following.settings_of(algorithm, given)
+            try:
+                algorithm.rule(group, Progress(1, True, 0.0))
+                buffers += [following.auditable(algorithm, group, p) for p in group["params"]]
+            except KeyError:
+                raise watching.unreadable(optimizer, "Audit") from None
+        if not any(buffers):
+            raise ValueError(f"There is nothing to audit: this {self._name} keeps no moments.")
+
+    def close(self) -> None:
+        """Stop following. The results stay."""
+        while self._hooks:
+            self._hooks.pop()()
+
+    def __enter__(self) -> "Audit":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _restart(self, _: object) -> None:
+        self._follower = Follower()
+
+    def _observe(self, stepping: Stepping) -> None:
+        if (optimizer := self._optimizer()) is not None:
+            self._follower.observe(optimizer, stepping)
+
+    @_disable_dynamo
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self._groups = optimizer.param_groups
+        if len(self._groups) != len(self._algorithms):
+            self._algorithms = watching.algorithms(optimizer)
+        with torch.no_grad():
+            self._follower.advance(optimizer)
+        if self._follower.is_stale(optimizer):
+            self._restart(optimizer)
+
+    def _results(self) -> dict[int, Result]:
+        """By the `id` of the parameter, in the optimizer's order."""
+        found = {}
+        for name, param in watching.named_parameters(self._groups):
+            if (track := self._follower.tracks.get(id(param))) and (r := results.of(name, track)):
+                found.setdefault(id(param), r)
+        return found
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A dict for each tensor that has moved and each candidate format.
+
+        It has `param`, `moment_dtype`, `error`, `bytes`, the `steps` that were seen, and whether
+        those were enough for the error to have `settled`.
+        """
+        return [record for result in self._results().values() for record in result.records()]
+
+    def to_pandas(self) -> Any:
+        """The records as a `pandas.DataFrame`."""
+        return extras.data_frame(self.to_records(), COLUMNS)
+
+    def scalars(self) -> dict[str, float]:
+        """Each format's worst and median error, as `{"<format>/worst_error": value, ...}`."""
+        return results.aggregates(list(self._results().values()))
+
+    def param_groups(self, max_error: float = MAX_ERROR) -> list[dict[str, Any]]:
+        """The optimizer's groups with their present settings, split so that each tensor has the
+        smallest `moment_dtype` whose error is at most `max_error`.
+
+        Tensors that were not audited keep their group's.
+        """
+        if isinstance(max_error, bool) or not (
+            isinstance(max_error, numbers.Real) and max_error >= 0
+        ):
+            raise ValueError(f"max_error should be a share such as 0.1, not {max_error!r}.")
+        if not (found := self._results()):
+            raise ValueError("The audit has seen no update yet. Train for a while first.")
+        if note := verdict.too_early(list(found.values())):
+            warnings.warn(note, stacklevel=2)
+        named, groups = iter(watching.named_parameters(self._groups)), []
+        for group in self._groups:
+            by_format: dict[str | None, list[Any]] = {}
+            for name, param in (next(named) for _ in group["params"]):
+                result = found.get(id(param))
+                choice = result.choice(max_error) if result else group.get("moment_dtype")
+                item = (name, param) if "param_names" in group else param
+                by_format.setdefault(choice, []).append(item)
+            own = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            groups += [
+                copy.deepcopy(own) | {"params": params, "moment_dtype": choice}
+                for choice, params in by_format.items()
+            ]
+        return groups
+
+    def plot(self, top: int = 40) -> "Figure":
+        """Each tensor's error in each format, as a matplotlib figure.
+
+        Of more than `top` parameters it shows those with the largest errors.
+        """
+        extras.require("matplotlib")
+        from . import plot
+
+        if not (found := self._results()):
+            raise ValueError("There is nothing to plot: the audit has seen no update yet.")
+        return plot.draw(list(found.values()), top)
+
+    def _verdict(self) -> Verdict:
+        found, left_out = self._results(), Counter[str]()
+        for algorithm, group in zip(self._algorithms, self._groups, strict=False):
+            for param in group["params"]:
+                if algorithm.whole:
+                    left_out[f"of {algorithm.name}, which updates each as a whole"] += 1
+                elif found and id(param) not in found and param.requires_grad:
+                    left_out["with no moments or no update so far"] += 1
+        return Verdict(self._name, list(found.values()), left_out)
+
+    def __repr__(self) -> str:
+        return self._verdict().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._verdict().as_html()

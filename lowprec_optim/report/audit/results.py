@@ -1,0 +1,72 @@
+"""What an audit has found for each tensor, and the format that follows from it."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats.base import Extent
+from ...formats.layout import Layout
+from .following import CANDIDATES, Track
+
+COLUMNS = ("param", "moment_dtype", "error", "bytes", "steps", "settled")
+MAX_ERROR = 0.1
+EXACT = "fp32"
+_UNENDING = 1000
+"""The steps that are asked of a moment that never forgets, such as a sum."""
+
+
+class Result(NamedTuple):
+    param: str
+    errors: dict[str, float]
+    """For each candidate, the smallest first."""
+    bytes: dict[str, int]
+    """For each candidate, and for `EXACT`."""
+    steps: int
+    memory: int
+    """The steps that its moments remember, over which an error builds up."""
+
+    def choice(self, max_error: float) -> str:
+        return next((name for name, error in self.errors.items() if error <= max_error), EXACT)
+
+    def records(self) -> list[dict[str, Any]]:
+        rest = self.steps, self.steps >= self.memory
+        rows = [(self.param, n, error, self.bytes[n], *rest) for n, error in self.errors.items()]
+        return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+
+
+def _bytes(layout: Layout, shape: torch.Size) -> int:
+    specs = [spec for spec in layout.tensors.values() if spec.extent is not Extent.TENSOR]
+    return sum(math.prod(spec.shape(shape)) * spec.dtype.itemsize for spec in specs)
+
+
+def _memory(track: Track) -> int:
+    """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
+    function, coefficients, flags = track.setting._replace(fresh=False).rule(track.shadows.exact)
+    zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
+    k = SimpleNamespace(**{name: zero + value for name, value in coefficients.items()}, **flags)
+    for buffer in track.buffers:
+        moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
+        fall = 1 - float(function(zero, zero, moments, k)[1][buffer.name])
+        longest = max(longest, round(1 / fall) if fall > 0 else _UNENDING)
+    return longest
+
+
+def of(name: str, track: Track) -> Result | None:
+    errors = {each: error for each in CANDIDATES if (error := track.error(each)) is not None}
+    if not errors:
+        return None
+    layouts = {**track.layouts, EXACT: track.shadows.exact}
+    sizes = {each: _bytes(layout, track.shape) for each, layout in layouts.items()}
+    return Result(name, errors, sizes, track.seen, _memory(track))
+
+
+def aggregates(results: Sequence[Result]) -> dict[str, float]:
+    return {
+        f"{name}/{label}_error": function([result.errors[name] for result in results])
+        for name in (CANDIDATES if results else ())
+        for label, function in (("worst", max), ("median", statistics.median))
+    }

@@ -1,0 +1,100 @@
+"""Which blocks of a tensor to follow, and how many others each of them stands for.
+
+Blocks are sorted into strata by how far they lie below the largest. Every stratum is sampled,
+however few blocks it has, so the sample holds the tensor's peak and its rarest rows. Blocks that
+are all zero have no error, and no stratum.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+BUDGET = 256
+"""The blocks that are shared out among all tensors, on top of those that each needs at least."""
+_MOST = 96
+_IDLE = -1
+
+
+def counts(populations: list[int]) -> list[int]:
+    """How many blocks to follow, for tensors that have so many."""
+    shares = np.sqrt(populations)
+    shares = shares * (BUDGET / max(1.0, shares.sum()))
+    least = np.where(np.array(populations) < 256, 2, 4)
+    return np.minimum(np.clip(shares.astype(int), least, _MOST), populations).tolist()  # type: ignore[no-any-return]
+
+
+def _strata(sizes: NDArray[np.float32], count: int) -> Integers:
+    """Each block's stratum, from 0: the top octave, then bands that are as narrow as `count`
+    samples allow.
+    """
+    active = (sizes > 0) & (sizes < np.inf)
+    octaves = np.log2(sizes, where=active, out=np.full_like(sizes, -150))
+    depths = (octaves.max() - octaves).astype(np.int64)
+    present, width = np.flatnonzero(np.bincount(depths[active])), 2
+    while len(np.unique(-(-present // width))) > max(2, count // 2):
+        width += 1
+    return np.where(active, (-(-np.arange(300) // width))[depths], _IDLE)
+
+
+class Sample:
+    def __init__(self, count: int, seed: int) -> None:
+        self.blocks = np.zeros(count, np.int64)
+        self._births = np.full(count, -1)
+        """The survey that chose each block. Older ones have had longer to build up an error."""
+        self._surveys, self._random = 0, np.random.default_rng(seed)
+
+    def survey(self, sizes: NDArray[np.float32]) -> tuple[Integers, NDArray[np.float64]]:
+        """Given every block's size, replace as few of the sample as will keep it fair.
+
+        Returns the places that have a new block, and how many blocks each place stands for.
+        """
+        count, before = len(self.blocks), self.blocks.copy()
+        if count == len(sizes):
+            self.blocks, weights = np.arange(count), np.ones(count)
+        else:
+            if not self._surveys:
+                self.blocks = self._spread(np.arange(len(sizes)), count)
+            strata = _strata(sizes, count)
+            populations = np.bincount(strata + 1)[1:]
+            self._rebalance(strata, populations)
+            held = strata[self.blocks]
+            # Idle blocks count for themselves, so that one that wakes up is seen.
+            shares = populations / np.maximum(
+                1, np.bincount(held + 1, None, len(populations) + 1)[1:]
+            )
+            weights = np.append(shares, 1.0)[held]
+        new = np.flatnonzero((self.blocks != before) | (self._births < 0))
+        self._births[new] = self._surveys
+        self._surveys += 1
+        return new, weights
+
+    def _spread(self, candidates: Integers, count: int) -> Integers:
+        """One at random from each of `count` equal parts."""
+        edges = np.arange(count + 1) * len(candidates) // count
+        return candidates[self._random.integers(edges[:-1], edges[1:])]
+
+    def _rebalance(self, strata: Integers, populations: Integers) -> None:
+        spare = len(self.blocks) - np.count_nonzero(populations)
+        fair = (populations > 0) + spare * populations // max(1, populations.sum())
+        fair = np.append(np.minimum(fair, populations), 0)  # The last is for `_IDLE`.
+        for stratum in np.flatnonzero(fair):
+            held = strata[self.blocks]
+            have = np.count_nonzero(held == stratum)
+            # Only a stratum that is far short gets more: a new block starts with no error.
+            if 2 * have >= fair[stratum] and (have == fair[stratum] or _IDLE not in held):
+                continue
+            places = self._spare_places(held, fair)[: max(0, fair[stratum] - have)]
+            if places:
+                others = strata == stratum
+                others[self.blocks] = False
+                self.blocks[places] = self._spread(np.flatnonzero(others), len(places))
+
+    def _spare_places(self, held: Integers, fair: Integers) -> list[int]:
+        """Those that a stratum has beyond its share: idle ones first, and then the youngest."""
+        left, spare = fair.copy(), []
+        for place in np.argsort(self._births, kind="stable").tolist():
+            left[held[place]] -= 1
+            if left[held[place]] < 0:
+                spare.append(place)
+        return sorted(reversed(spare), key=lambda place: bool(held[place] != _IDLE))

@@ -1,0 +1,121 @@
+"""An audit's results in words and tables."""
+
+import statistics
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import NamedTuple
+
+from .. import tables, words
+from .following import CANDIDATES
+from .results import EXACT, MAX_ERROR, Result
+
+_LISTED = 10
+_WIDTH = 100
+
+
+def percent(error: float) -> str:
+    return f"{100 * error:,.0f}%" if error >= 0.0995 else f"{100 * error:.2g}%"
+
+
+def too_early(results: Sequence[Result]) -> str | None:
+    if not (early := [result for result in results if result.steps < result.memory]):
+        return None
+    most = max(early, key=lambda result: result.memory - result.steps)
+    some = "" if len(early) == len(results) else f" for {words.count(len(early), 'tensor')}"
+    return (
+        f"Too few steps{some}: the moments remember about {most.memory:,} steps, and the audit has "
+        f"seen {most.steps:,}. The errors can still grow."
+    )
+
+
+def worst_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: -max(result.errors.values()))
+
+
+class Verdict(NamedTuple):
+    optimizer: str
+    results: Sequence[Result]
+    left_out: Counter[str]
+    """How many tensors were not audited, by the reason."""
+
+    def sentences(self) -> Iterator[str]:
+        """The first is the answer."""
+        if self.results:
+            yield from self._advice()
+            yield from filter(None, [too_early(self.results)])
+        else:
+            yield f"The audit of {self.optimizer} has seen too few steps: no tensor has moved yet."
+        for why, count in self.left_out.items():
+            yield f"Not audited: {words.count(count, 'tensor')} {why}."
+
+    def _advice(self) -> Iterator[str]:
+        results, limit = self.results, percent(MAX_ERROR)
+        choices = Counter(result.choice(MAX_ERROR) for result in results)
+        chosen = sum(result.bytes[result.choice(MAX_ERROR)] for result in results)
+        exact = sum(result.bytes[EXACT] for result in results)
+        size = f"The moments would take {words.size(chosen)}, against {words.size(exact)} in fp32."
+        steps = words.count(max(result.steps for result in results), "step")
+        if len(choices) == 1 and EXACT not in choices:
+            yield (
+                f'Over {steps} of {self.optimizer}, moment_dtype="{next(iter(choices))}" keeps the '
+                f"update of every tensor within {limit} of the exact one."
+            )
+            yield size
+            return
+        counts = [f"{name} for {choices[name]:,}" for name in (*CANDIDATES, EXACT) if choices[name]]
+        yield (
+            f"Over {steps} of {self.optimizer}, updates within {limit} of the exact ones take "
+            f"{', '.join(counts)} of {words.count(len(results), 'tensor')}."
+        )
+        yield f"audit.param_groups() gives each tensor its format. {size}"
+
+    def formats(self) -> list[dict[str, str]]:
+        rows = []
+        for name in CANDIDATES:
+            errors = [result.errors[name] for result in self.results]
+            worst = max(self.results, key=lambda result: result.errors[name])
+            cells = {"moment_dtype": name, "worst tensor": words.plain(worst.param)}
+            cells |= {"its error": percent(max(errors))}
+            cells |= {"median error": percent(statistics.median(errors))}
+            cells |= {f"over {percent(MAX_ERROR)}": f"{sum(e > MAX_ERROR for e in errors):,}"}
+            rows.append(cells | {"bytes": words.size(sum(r.bytes[name] for r in self.results))})
+        return rows
+
+    def tensors(self) -> list[dict[str, str]]:
+        return [
+            {"param": words.plain(result.param), "smallest that fits": result.choice(MAX_ERROR)}
+            | {name: percent(error) for name, error in result.errors.items()}
+            for result in worst_first(self.results)
+        ]
+
+    def as_text(self) -> str:
+        parts = ["\n".join(textwrap.fill(sentence, _WIDTH) for sentence in self.sentences())]
+        if self.results:
+            more = len(self.results) - _LISTED
+            rest = f"\n... and {words.count(more, 'tensor')} with smaller errors" * (more > 0)
+            parts += [_aligned(self.formats()), _aligned(self.tensors()[:_LISTED]) + rest]
+        return "\n\n".join(parts)
+
+    def as_html(self) -> str:
+        first, *rest = map(escape, self.sentences())
+        parts = [f"<p><b>{first}</b></p>", *(f"<p>{sentence}</p>" for sentence in rest)]
+        if self.results:
+            bad = [max(result.errors.values()) > MAX_ERROR for result in worst_first(self.results)]
+            parts.append(tables.html_table(self.formats(), ["first"] * len(CANDIDATES), left=2))
+            parts.append(tables.html_table(self.tensors(), ["first" + " bad" * b for b in bad], 2))
+        return tables.html_page(parts)
+
+
+def _aligned(rows: Sequence[dict[str, str]]) -> str:
+    """Two columns of words, and then numbers."""
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(width) if place < 2 else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        for line in lines
+    )

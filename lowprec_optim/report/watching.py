@@ -1,0 +1,129 @@
+"""Following a live optimizer, ours or a stock one, without changing anything in it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from ..checkpoint import identify
+from ..engine.stepper import Stepping
+from ..errors import CheckpointError
+from ..formats.base import Format
+from ..formats.options import possible
+from ..formats.stored import Stored
+from ..rules.base import Algorithm, Group
+from ..state import names
+from ..state.store import LEDGERS, unwrap
+from ..tensors import shards
+
+Remove = Callable[[], object]
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+def followed(optimizer: object, follower: str) -> torch.optim.Optimizer:
+    """The optimizer inside any wrappers. Raises if its algorithm is none of ours."""
+    inner = unwrap(optimizer)
+    if not isinstance(inner, torch.optim.Optimizer):
+        raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
+    try:
+        algorithms(inner)
+    except CheckpointError:
+        raise unreadable(inner, follower) from None
+    if hasattr(inner, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
+        raise TypeError(
+            f"{type(inner).__name__} keeps no state itself. Give {follower} its .optim."
+        )
+    return inner
+
+
+def unreadable(optimizer: object, follower: str) -> TypeError:
+    return TypeError(
+        f"{follower} follows lowprec_optim's optimizers and those that they replace. It cannot "
+        f"read the state of {type(optimizer).__module__}.{type(optimizer).__name__}."
+    )
+
+
+def algorithms(optimizer: torch.optim.Optimizer) -> list[Algorithm]:
+    """One for each group."""
+    if optimizer in LEDGERS:
+        return list(map(LEDGERS[optimizer].algorithm_of, optimizer.param_groups))
+    keys = {key for state in optimizer.state.values() for key in state}
+    return identify.algorithms(optimizer.param_groups, keys)
+
+
+def named_parameters(groups: Sequence[Group]) -> list[tuple[str, Tensor]]:
+    params = [param for group in groups for param in group["params"]]
+    outline = [{**group, "params": range(len(group["params"]))} for group in groups]
+    # DeepSpeed replaces a group's parameters, and leaves their names.
+    for group in outline:
+        if len(group.get("param_names", group["params"])) != len(group["params"]):
+            del group["param_names"]
+    return list(zip(names.of_groups(outline), params, strict=True))
+
+
+@cache
+def _formats(algorithm: Algorithm) -> dict[tuple[str, torch.dtype], list[Format]]:
+    """The formats that a state's tensor can be in, by its key and dtype."""
+    formats: dict[tuple[str, torch.dtype], list[Format]] = {}
+    for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
+        for key in dict.fromkeys((fmt.key,) if fmt.root else (fmt.key, fmt.buffer.stock_key)):
+            formats.setdefault((key, fmt.dtype), []).append(fmt)
+    return formats
+
+
+def moments(state: Mapping[str, Any], algorithm: Algorithm) -> list[Stored]:
+    """The moments in a live state, unchecked. Each has its scale among its tensors."""
+    found, formats, state = [], _formats(algorithm), dict(state.items())
+    for key, buffer in state.items():
+        # Other libraries hide their own 8-bit formats in subclasses, which claim to be floats.
+        if type(shards.local(buffer)) not in shards.PLAIN:
+            continue
+        for fmt in formats.get((key, buffer.dtype), ()):
+            if all(each in state for each in fmt.reads if each != fmt.key):
+                tensors = {each: state.get(each, buffer) for each in fmt.reads}
+                found.append(Stored(fmt, tensors | {fmt.scale_key: state.get(fmt.scale_key, _ONE)}))
+    return found
+
+
+def before_updates(
+    optimizer: torch.optim.Optimizer, observer: Callable[[Stepping], None]
+) -> Remove:
+    """Show an observer the gradients, as they are when some parameters are about to step."""
+    if optimizer in LEDGERS:
+        observers = LEDGERS[optimizer].observers
+        observers.append(observer)
+        return lambda: observer in observers and observers.remove(observer)
+    return optimizer.register_step_pre_hook(partial(_before_stock_step, observer)).remove
+
+
+@_disable_dynamo
+def _before_stock_step(
+    observer: Callable[[Stepping], None], optimizer: Any, args: tuple[Any, ...], kwargs: Any
+) -> tuple[tuple[Any, ...], Any] | None:
+    """A hook after the step would not do: torch's SGD can overwrite the gradients."""
+
+    @_disable_dynamo
+    def observe() -> None:
+        # GradScaler leaves a fused optimizer to unscale, and to skip a step that overflowed.
+        if not getattr(optimizer, "found_inf", None):
+            scale = getattr(optimizer, "grad_scale", None)
+            groups: list[Group] = optimizer.param_groups
+            selection = [(group, group["params"]) for group in groups]
+            with torch.no_grad():
+                observer(Stepping(selection, None if scale is None else 1 / scale))
+
+    def observed_closure() -> object:
+        loss = closure()
+        observe()
+        return loss
+
+    if (closure := args[1] if len(args) > 1 else kwargs.get("closure")) is None:
+        observe()
+        return None
+    if len(args) > 1:
+        return (args[0], observed_closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": observed_closure}
