@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..formats import blocks
@@ -11,6 +13,9 @@ from ..formats.base import Extent
 from ..formats.blocks import BLOCK
 from ..formats.stored import Stored
 from ..tensors import shards, xla
+from .spread import INTEGERS
+
+Integers = NDArray[np.int64]
 
 
 class Grid(NamedTuple):
@@ -30,25 +35,27 @@ class Grid(NamedTuple):
     def blocks(self) -> int:
         return self.rows * blocks.per_row(self.length)
 
-    def lengths(self, chosen: Tensor) -> Tensor:
+    def lengths(self, chosen: Integers) -> Integers:
         """The number of elements in some blocks."""
-        return (self.length - chosen % blocks.per_row(self.length) * BLOCK).clamp(max=BLOCK)
+        return np.minimum(self.length - chosen % blocks.per_row(self.length) * BLOCK, BLOCK)
 
-    def elements(self, chosen: Tensor) -> Tensor:
+    def elements(self, chosen: Integers) -> Tensor:
         """Row-major indices, as [block, 128]. A short block repeats, which changes no extreme."""
-        chosen, per_row = chosen[:, None], blocks.per_row(self.length)
-        offsets = torch.arange(BLOCK, device="cpu") % self.lengths(chosen)
-        return chosen // per_row * self.length + chosen % per_row * BLOCK + offsets
+        rows, places = np.divmod(chosen[:, None], blocks.per_row(self.length))
+        offsets = np.arange(BLOCK) % self.lengths(chosen[:, None])
+        return torch.from_numpy(rows * self.length + places * BLOCK + offsets)
 
     def extremes(self, tensor: Tensor, signed: bool = True) -> Tensor:
         """The element of each block that is furthest from zero."""
         matrix = xla.copyable(shards.local(tensor).detach()).reshape(self)
-        cut = self.length // BLOCK * BLOCK
+        cut, dtype = self.length // BLOCK * BLOCK, matrix.dtype
+        if dtype.is_floating_point and not signed:  # These sort as their bits do, which is faster.
+            matrix = matrix.view(INTEGERS[dtype.itemsize])
         parts = [matrix[:, :cut].unflatten(1, (cut // BLOCK, BLOCK))]
         parts += [matrix[:, None, cut:]] * (cut < self.length)
         most = torch.cat([part.amax(dim=2) for part in parts], dim=1).flatten()
         if not signed:
-            return most
+            return most.view(dtype)
         least = torch.cat([part.amin(dim=2) for part in parts], dim=1).flatten()
         return torch.where(most.float() < -least.float(), least, most)
 
@@ -67,12 +74,12 @@ class Grid(NamedTuple):
         sizes = fmt.read(tensors).float().abs() * fmt.unit(scale)
         return sizes.sqrt() if fmt.buffer.squared and not fmt.root else sizes
 
-    def decode(self, moment: Stored, chosen: Tensor) -> Tensor:
+    def decode(self, moment: Stored, chosen: Integers) -> Tensor:
         """Some blocks of a live moment, in fp32 on the host."""
         fmt, elements = moment.format, self.elements(chosen)
         tensors = {fmt.scale_key: moment.tensors[fmt.scale_key].cpu()}
         for key, spec in fmt.reads.items():
-            index = elements if spec.extent is Extent.ELEMENT else chosen[:, None]
+            index = elements if spec.extent is Extent.ELEMENT else torch.from_numpy(chosen[:, None])
             tensors[key] = take(moment.tensors[key], index)
         return fmt.decode(tensors, torch.float32)
 

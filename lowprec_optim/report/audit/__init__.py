@@ -1,7 +1,7 @@
 """Measuring what each format would do to a run, on a sample of blocks.
 
-`sampling` chooses the blocks, `shadows` steps them in every format, `following` keeps both in time
-with the optimizer, and `verdict` and `plot` show the result.
+`sampling` chooses a tensor's blocks, and a `Track` holds them in every format. A `Cohort` steps
+many tracks, and `following` keeps them in time with the optimizer. The other files show the result.
 """
 
 from .audit import Audit

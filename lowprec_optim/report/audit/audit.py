@@ -57,7 +57,7 @@ class Audit:
             group = following.settings_of(algorithm, given)
             try:
                 algorithm.rule(group, Progress(1, True, 0.0))
-                buffers += [following.auditable(algorithm, group, p) for p in group["params"]]
+                buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
             except KeyError:
                 raise watching.unreadable(optimizer, "Audit") from None
         if not any(buffers):
@@ -88,8 +88,6 @@ class Audit:
             self._algorithms = watching.algorithms(optimizer)
         with torch.no_grad():
             self._follower.advance(optimizer)
-        if self._follower.is_stale(optimizer):
-            self._restart(optimizer)
 
     def _results(self) -> dict[int, Result]:
         """By the `id` of the parameter, in the optimizer's order."""

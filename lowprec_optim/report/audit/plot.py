@@ -7,8 +7,8 @@ from matplotlib.ticker import FuncFormatter
 
 from .. import figures
 from ..figures import ALARM, INK, Plot
-from .following import CANDIDATES
 from .results import MAX_ERROR, Result
+from .track import CANDIDATES
 from .verdict import percent, worst_first
 
 _STYLES = (("#d97706", "o", 46), ("#2563a8", "D", 14), ("#15803d", "s", 18))

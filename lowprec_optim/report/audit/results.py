@@ -3,18 +3,17 @@
 import math
 import statistics
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
 from ...formats.base import Extent
 from ...formats.layout import Layout
-from .following import CANDIDATES, Track
+from .cohort import apply
+from .track import CANDIDATES, EXACT, Track
 
 COLUMNS = ("param", "moment_dtype", "error", "bytes", "steps", "settled")
 MAX_ERROR = 0.1
-EXACT = "fp32"
 _UNENDING = 1000
 """The steps that are asked of a moment that never forgets, such as a sum."""
 
@@ -45,22 +44,19 @@ def _bytes(layout: Layout, shape: torch.Size) -> int:
 
 def _memory(track: Track) -> int:
     """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
-    function, coefficients, flags = track.setting._replace(fresh=False).rule(track.shadows.exact)
+    rule = track.setting._replace(fresh=False).rule(track.exact)
     zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
-    k = SimpleNamespace(**{name: zero + value for name, value in coefficients.items()}, **flags)
     for buffer in track.buffers:
         moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
-        fall = 1 - float(function(zero, zero, moments, k)[1][buffer.name])
+        fall = 1 - float(apply(rule, zero, zero, moments)[1][buffer.name])
         longest = max(longest, round(1 / fall) if fall > 0 else _UNENDING)
     return longest
 
 
 def of(name: str, track: Track) -> Result | None:
-    errors = {each: error for each in CANDIDATES if (error := track.error(each)) is not None}
-    if not errors:
+    if not (errors := track.errors()):
         return None
-    layouts = {**track.layouts, EXACT: track.shadows.exact}
-    sizes = {each: _bytes(layout, track.shape) for each, layout in layouts.items()}
+    sizes = {each: _bytes(layout, track.shape) for each, layout in track.layouts.items()}
     return Result(name, errors, sizes, track.seen, _memory(track))
 
 

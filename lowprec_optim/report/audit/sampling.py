@@ -8,7 +8,7 @@ are all zero have no error, and no stratum.
 import numpy as np
 from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from ..grid import Integers
 
 BUDGET = 256
 """The blocks that are shared out among all tensors, on top of those that each needs at least."""

@@ -8,8 +8,8 @@ from html import escape
 from typing import NamedTuple
 
 from .. import tables, words
-from .following import CANDIDATES
-from .results import EXACT, MAX_ERROR, Result
+from .results import MAX_ERROR, Result
+from .track import CANDIDATES, EXACT
 
 _LISTED = 10
 _WIDTH = 100

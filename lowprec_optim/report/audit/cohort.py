@@ -1,0 +1,108 @@
+"""Samples that take the same step together, on the library's own CPU kernel."""
+
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...backends import program as programs
+from ...backends.program import WEIGHT, Batch, Form, Job, Program
+from ...backends.runner import Runner
+from ...formats.base import GRAD, Spec
+from ...formats.layout import Layout
+from ...rules.base import Rule, Update
+from ...tensors import shards
+from ...transaction import Transaction, Work
+from .track import Arrays, Setting, Track
+
+_HOST = torch.device("cpu")
+
+
+def apply(rule: Rule, weights: Tensor, grads: Tensor, moments: Arrays) -> Update:
+    """A rule, on tensors of the host."""
+    numbers = programs.send(tuple(rule.coefficients.values()), grads.dtype, _HOST)
+    k = SimpleNamespace(**dict(zip(rule.coefficients, numbers, strict=True)), **rule.flags)
+    return rule.function(weights, grads, moments, k)
+
+
+class Cohort:
+    """Tracks with the same layouts and process groups. It is reused while the same ones step."""
+
+    def __init__(self, tracks: Sequence[Track], runner: Runner) -> None:
+        self._tracks, self._runner = tracks, runner
+        self._exact, self._groups = tracks[0].exact, shards.process_groups(tracks[0].param)
+        self._counts = [len(track.weights) for track in tracks]
+        self._grads = torch.cat([track.weights for track in tracks])
+        self._scratch = torch.empty_like(self._grads)
+        """The weights that the candidates step. All start each step from the exact ones."""
+        self._launches: dict[tuple[Layout, Form], Any] = {}
+
+    def step(self, setting: Setting, grads: Sequence[Tensor], measure: bool) -> None:
+        self._grads.copy_(torch.cat(list(grads)))
+        weights = torch.cat([track.weights for track in self._tracks])
+        if measure:
+            self._measure(setting, weights)
+        for layout in self._tracks[0].states:
+            self._scratch.copy_(weights)
+            launches = self._prepare(layout, setting.rule(layout), setting.step)
+            work: Work = [launch.start for launch in launches]
+            if self._groups and layout.rescaled:
+                peaks = partial(self._agreement, launches)
+                work = [*work, peaks]
+            Transaction([], partial(list, [*work, *(each.finish for each in launches)])).finish()
+
+    def _agreement(self, launches: Sequence[Any]) -> Work:
+        return shards.agreement([(launch.peaks, self._groups) for launch in launches])
+
+    def _prepare(self, layout: Layout, rule: Rule, step: int) -> list[Any]:
+        form, numbers = Form.of(rule), tuple(rule.coefficients.values())
+        if launch := self._launches.get((layout, form)):
+            launch.table.bind({}, [(step, numbers)])
+            return [launch]
+        program = Program(form, layout, torch.float32, ((GRAD, Spec(torch.float32)),))
+        backend, jobs = self._runner.choose(program, _HOST, addressable=True), []
+        parts = (array.split(self._counts) for array in (self._scratch, self._grads))
+        for track, scratch, grads in zip(self._tracks, *parts, strict=True):
+            weights = track.weights if layout is self._exact else scratch
+            jobs.append(Job({WEIGHT: weights, GRAD: grads, **track.states[layout]}, step, numbers))
+        batches = [jobs] if backend.fused else [[job] for job in jobs]
+        launches = [backend.launch(Batch(program, _HOST, b, bool(self._groups))) for b in batches]
+        if backend.fused:
+            self._launches[layout, form] = launches[0]
+        return launches
+
+    def _moments(self, layout: Layout, owners: Tensor) -> Arrays:
+        tensors = {}
+        for key in layout.tensors:
+            parts = [track.states[layout][key] for track in self._tracks]
+            tensors[key] = torch.cat(parts) if parts[0].ndim else torch.stack(parts)[owners, None]
+        return {fmt.buffer.name: fmt.decode(tensors, torch.float32) for fmt in layout.formats}
+
+    def _measure(self, setting: Setting, weights: Tensor) -> None:
+        """Compare the updates that the step is about to make."""
+        owners = torch.from_numpy(np.repeat(np.arange(len(self._counts)), self._counts))
+        # A rule subtracts the update from the weight. In fp32 that would hide a small error.
+        start, layouts = weights.double(), list(self._tracks[0].states)
+        ends = {
+            layout: apply(setting.rule(layout), start, self._grads, self._moments(layout, owners))[
+                0
+            ]
+            for layout in layouts
+        }
+        gaps = (ends[self._exact] - (start if each is self._exact else ends[each]) for each in ends)
+        squares = torch.stack([torch.linalg.vector_norm(gap, dim=1) for gap in gaps]).square()
+        # Where the exact update is inf or NaN, no format is to blame.
+        finite = squares[layouts.index(self._exact)] < torch.inf
+        squares = torch.where(finite, squares.nan_to_num(torch.inf, torch.inf), 0.0)
+        squares *= torch.from_numpy(np.concatenate([track.shares for track in self._tracks]))
+        sums = squares.new_zeros(len(layouts), len(self._tracks)).index_add_(1, owners, squares)
+        for group in self._groups:
+            sums = sums.to(shards.device_for(group, _HOST))
+            dist.all_reduce(sums, group=group)
+        for track, column in zip(self._tracks, sums.T.tolist(), strict=True):
+            track.add_squares(dict(zip(layouts, column, strict=True)))

@@ -1,0 +1,115 @@
+"""One parameter's sample: a few blocks, with their moments kept exactly and in each format."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...formats.blocks import BLOCK
+from ...formats.layout import Layout
+from ...formats.options import Options, layout_of
+from ...formats.stored import Stored
+from ...rules.base import Algorithm, Group, Progress, Rule
+from ...tensors import shards
+from ..grid import Grid, take
+from .sampling import Sample
+
+CANDIDATES = ("int8", "fp16", "bf16")
+"""The smallest first."""
+EXACT = "fp32"
+_LONGEST_WINDOW = 100
+
+Arrays = dict[str, Tensor]
+
+
+class Setting(NamedTuple):
+    """All that a rule is chosen by, but for the layout."""
+
+    algorithm: Algorithm
+    group: Group
+    step: int
+    fresh: bool
+
+    def rule(self, layout: Layout) -> Rule:
+        return self.algorithm.rule(self.group, Progress(self.step, self.fresh, layout.resolution))
+
+
+def _zeros(layout: Layout, count: int) -> Arrays:
+    shapes = {key: (spec.shape((count, BLOCK)), spec.dtype) for key, spec in layout.tensors.items()}
+    arrays = {key: torch.zeros(s, dtype=dtype, device="cpu") for key, (s, dtype) in shapes.items()}
+    for fmt in layout.formats:
+        arrays[fmt.scale_key].fill_(1.0)
+    return arrays
+
+
+class Track:
+    """Its arrays are [block, 128] on the host, and are only ever changed in place."""
+
+    def __init__(self, param: Tensor, setting: Setting, count: int, seed: int) -> None:
+        self.param, self.shape, self.device = param, param.shape, shards.local(param).device
+        self.setting = setting
+        """That of its last step."""
+        self.buffers = setting.algorithm.buffers_of(setting.group, param.ndim)
+        second = Options.of(setting.group).second_moment
+        options = {name: Options(name, second) for name in CANDIDATES} | {EXACT: Options(EXACT)}
+        self.layouts = {name: layout_of(self.buffers, o, param) for name, o in options.items()}
+        self.exact = self.layouts[EXACT]
+        self.states = {layout: _zeros(layout, count) for layout in self.layouts.values()}
+        self.weights = torch.zeros(count, BLOCK, dtype=torch.float32, device="cpu")
+        self.elements = torch.zeros(count, BLOCK, dtype=torch.int64, device=self.device)
+        """Where the sample is in this rank's part of the parameter."""
+        self.shares = np.zeros(count)
+        """How many whole blocks each of its own stands for."""
+        self.step, self.seen = setting.step - 1, 0
+        """The optimizer's count, and the audit's."""
+        self._grid, self._sample = Grid.of(param), Sample(count, seed)
+        self._sums: dict[Layout, float] = {}
+        self._measured = 0
+
+    def survey(self, moments: Sequence[Stored], grad: Tensor | None = None) -> None:
+        """Renew the sample from the live moments or, if there are none yet, from the gradient."""
+        grid = self._grid
+        if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
+            return
+        if grad is None or moments:
+            sizes = grid.sizes(max(moments, key=lambda moment: moment.format.buffer.squared))
+        else:
+            sizes = grid.extremes(grad).abs().cpu()
+        places, shares = self._sample.survey(sizes.float().numpy())
+        self.shares = shares * grid.lengths(self._sample.blocks) / BLOCK
+        if len(places):
+            rows, blocks = torch.from_numpy(places), self._sample.blocks[places]
+            elements = grid.elements(blocks)
+            self.elements[rows] = elements.to(self.device)
+            self.weights[rows] = take(self.param, elements).float()
+            self._store(rows, {m.format.buffer.name: grid.decode(m, blocks) for m in moments})
+
+    def _store(self, rows: Tensor, moments: Mapping[str, Tensor]) -> None:
+        """Give some rows new moments, rounded as when a checkpoint is loaded."""
+        for layout, state in self.states.items():
+            formats = [fmt for fmt in layout.in_order if fmt.buffer.name in moments]
+            wanted = {fmt: fmt.decode(state, torch.float32) for fmt in formats}
+            for fmt, whole in wanted.items():
+                whole[rows] = moments[fmt.buffer.name]
+                stored = Stored.of_floats(fmt.buffer, whole).convert(fmt, state)
+                # A new scale is for all rows. Blocks are left alone, since their grids would move.
+                written = rows if fmt.blocked else slice(None)
+                for key in fmt.tensors:
+                    state[key][written] = stored.tensors[key][written]
+                state[fmt.scale_key].fill_(stored.scale)
+
+    def add_squares(self, squares: Mapping[Layout, float]) -> None:
+        """Note one step's sums of squares: of the exact update, and of each candidate's error."""
+        window = min(2 + self.seen / 8, _LONGEST_WINDOW)
+        kept, self._measured = math.exp((self._measured - self.seen) / window), self.seen
+        for layout, value in squares.items():
+            self._sums[layout] = kept * self._sums.get(layout, 0.0) + value
+
+    def errors(self) -> dict[str, float]:
+        """Of each candidate, over recent steps. Empty while every update has been zero."""
+        if not (exact := self._sums.get(self.exact)):
+            return {}
+        return {name: math.sqrt(self._sums[self.layouts[name]] / exact) for name in CANDIDATES}
