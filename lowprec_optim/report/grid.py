@@ -17,6 +17,8 @@ from .spread import INTEGERS
 
 Integers = NDArray[np.int64]
 
+_AT_ONCE = 256
+
 
 class Grid(NamedTuple):
     """How this rank's part of a tensor is cut: as 8-bit formats cut it, or else as one row."""
@@ -59,9 +61,9 @@ class Grid(NamedTuple):
         least = torch.cat([part.amin(dim=2) for part in parts], dim=1).flatten()
         return torch.where(most.float() < -least.float(), least, most)
 
-    def sizes(self, moment: Stored) -> Tensor:
-        """The largest size in each block of a live moment, without decoding the rest. If it is
-        stored relative to another, an upper bound. A mean of squares gives its root.
+    def _bounds(self, moment: Stored) -> Tensor:
+        """The largest stored size in each block, found without decoding the rest. If the moment is
+        stored relative to another, an upper bound.
         """
         fmt, tensors = moment.format, {}
         for key, spec in fmt.reads.items():
@@ -70,18 +72,35 @@ class Grid(NamedTuple):
                 tensors[key] = self.extremes(tensor, signed=not fmt.buffer.squared).cpu()
             else:
                 tensors[key] = shards.local(tensor).flatten().cpu()
-        scale = moment.tensors[fmt.scale_key].cpu()
-        sizes = fmt.read(tensors).float().abs() * fmt.unit(scale)
+        return fmt.read(tensors).float().abs()
+
+    def _gather(self, moment: Stored, chosen: Integers) -> dict[str, Tensor]:
+        indices = {
+            Extent.ELEMENT: self.elements(chosen),
+            Extent.BLOCK: torch.from_numpy(chosen[:, None]),
+        }
+        specs = moment.format.reads.items()
+        return {key: take(moment.tensors[key], indices[spec.extent]) for key, spec in specs}
+
+    def sizes(self, moment: Stored) -> Tensor:
+        """Roughly how large each block is, to compare with the others. For squares, their root."""
+        fmt, sizes = moment.format, self._bounds(moment)
         return sizes.sqrt() if fmt.buffer.squared and not fmt.root else sizes
+
+    def top(self, moment: Stored) -> float:
+        """The largest stored size; inf if any element is inf or NaN. Few blocks are decoded."""
+        bounds, top = self._bounds(moment).nan_to_num(math.inf, math.inf).numpy(), 0.0
+        while len(left := np.flatnonzero(bounds > top)):
+            chosen = left[np.argpartition(-bounds[left], min(len(left), _AT_ONCE) - 1)[:_AT_ONCE]]
+            values = moment.format.read(self._gather(moment, chosen)).abs()
+            top, bounds[chosen] = max(top, float(values.nan_to_num(math.inf, math.inf).max())), 0
+        return top
 
     def decode(self, moment: Stored, chosen: Integers) -> Tensor:
         """Some blocks of a live moment, in fp32 on the host."""
-        fmt, elements = moment.format, self.elements(chosen)
-        tensors = {fmt.scale_key: moment.tensors[fmt.scale_key].cpu()}
-        for key, spec in fmt.reads.items():
-            index = elements if spec.extent is Extent.ELEMENT else torch.from_numpy(chosen[:, None])
-            tensors[key] = take(moment.tensors[key], index)
-        return fmt.decode(tensors, torch.float32)
+        key = moment.format.scale_key
+        tensors = self._gather(moment, chosen) | {key: moment.tensors[key].cpu()}
+        return moment.format.decode(tensors, torch.float32)
 
 
 def take(tensor: Tensor, index: Tensor) -> Tensor:

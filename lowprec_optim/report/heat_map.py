@@ -17,6 +17,7 @@ _HEAT = LinearSegmentedColormap.from_list(
     "heat", ["#eef2f6", "#fdd49e", "#f0783c", ALARM, "#67000d"]
 )
 _SPOILED = "#5b21b6"
+_MARKED = 20
 _COLUMNS = 256
 """So few that each is some pixels wide, and a spike in one cannot fall between two."""
 
@@ -34,6 +35,12 @@ def _headline(spikes: Sequence[Mapping[str, Any]]) -> str:
     if not spikes:
         return "No spikes"
     spike = spikes[0]
+    if "causes" in spike:
+        most = f", most of all in {words.shortened(spike['param'], figures.NAME_WIDTH)}"
+        where = most if spike["param"] else ""
+        return (
+            f"Worst spike: {spike['moment']} {spike['absmax']:.3g} at step {spike['step']:,}{where}"
+        )
     what = f"{words.shortened(spike['param'], figures.NAME_WIDTH)} {spike['moment']}"
     if spike["factor"] == np.inf:
         return f"First inf or NaN: {what}, at step {spike['step']:,}"
@@ -49,7 +56,8 @@ def draw(timeline: Timeline, spikes: Sequence[Mapping[str, Any]], top: int) -> P
     jumps = _by_param(timeline, table["jump"], starts)
     spoiled = _by_param(timeline, table["nonfinite"], starts) > 0
     names = list(dict.fromkeys(param for param, _ in timeline.keys))
-    ranked = [spike["param"] for spike in spikes]
+    ranked = [spike["param"] for spike in spikes if spike["param"]]
+    worst = ranked[:1]
     ranked += [names[row] for row in np.argsort(-jumps.max(axis=1), kind="stable")]
     chosen = set(list(dict.fromkeys(ranked))[:top])
     rows = [row for row, name in enumerate(names) if name in chosen]
@@ -71,8 +79,9 @@ def draw(timeline: Timeline, spikes: Sequence[Mapping[str, Any]], top: int) -> P
     bar.set_label("largest moment / its usual size", color=INK, size=8)
     figures.tidy(bar.ax)
     figures.tidy(axes)
-    figures.name_rows(axes, [names[row] for row in rows], ranked[: bool(spikes)])
+    figures.name_rows(axes, [names[row] for row in rows], worst)
     _mark_steps(axes, table["step"], starts)
+    _mark_batches(axes, table["step"], starts, spikes)
     some = f"\nThe {len(rows)} of {len(names):,} parameters that jumped the most."
     figure.heading(_headline(spikes) + some * (len(rows) < len(names)))
     return figure
@@ -91,3 +100,13 @@ def _mark_steps(axes: Any, steps: NDArray[Any], starts: NDArray[Any]) -> None:
         ticks, labels = places[picked], known[picked]
     axes.set_xticks(ticks, [f"{int(step):,}" for step in labels])
     axes.set_xlabel("step", color=INK, size=9)
+
+
+def _mark_batches(
+    axes: Any, steps: NDArray[Any], starts: NDArray[Any], spikes: Sequence[Mapping[str, Any]]
+) -> None:
+    """Spikes of the loss or the norm, which clipping keeps out of the moments."""
+    last = np.maximum.reduceat(steps.max(axis=1), starts)
+    for spike in [spike for spike in spikes if "causes" in spike][:_MARKED]:
+        column = np.argmax(last >= spike["step"]) if last.max() >= spike["step"] else len(last) - 1
+        axes.axvline(column, color=ALARM, lw=1.2, ls=":")

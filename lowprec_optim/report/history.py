@@ -7,16 +7,13 @@ import numpy as np
 import torch
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
-from torch.utils.hooks import RemovableHandle
 
-from ..checkpoint import identify
 from ..checkpoint.atomic import PathLike
-from ..errors import CheckpointError
 from ..state.entry import STEP
-from ..state.store import unwrap
+from ..state.store import LEDGERS
 from ..tensors import shards
-from . import extras, journal, peaks, words
-from .timeline import SMALLEST_SPIKE, Timeline
+from . import extras, journal, peaks, signals, watching, words
+from .timeline import SMALLEST_SPIKE, USUAL_FACTOR, Timeline
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,9 +21,16 @@ if TYPE_CHECKING:
 COLUMNS = ("step", "param", "moment", "scale", "absmax", "nonfinite")
 
 
+def parse_every(every: object) -> int:
+    if isinstance(every, bool) or not isinstance(every, numbers.Integral) or int(every) < 1:
+        raise ValueError(f"every should be a positive number of steps, not {every!r}.")
+    return int(every)
+
+
 class History:
     """Records each moment's scale, largest element and count of inf and NaN after steps.
 
+    Where the optimizer clips, it also records each gradient's norm before clipping.
     Memory is bounded: from 1,024 samples on, neighbours merge and keep the more alarming one.
     If the state is sharded, every rank needs a History with the same `every`.
 
@@ -39,28 +43,18 @@ class History:
     def __init__(
         self, optimizer: torch.optim.Optimizer, every: int = 1, path: PathLike | None = None
     ) -> None:
-        inner = unwrap(optimizer)
-        if not isinstance(inner, torch.optim.Optimizer):
-            raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-        try:
-            keys = {key for state in inner.state.values() for key in state}
-            algorithms = identify.algorithms(inner.param_groups, keys)
-        except CheckpointError:
-            raise TypeError(
-                f"History follows lowprec_optim's optimizers and those that they replace, not "
-                f"{type(inner).__name__}."
-            ) from None
-        self._buffers = {buffer for algorithm in algorithms for buffer in algorithm.buffers}
-        if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
-            raise ValueError(f"every should be a positive number of steps, not {every!r}.")
-        self._every: int = int(every)
+        inner = watching.followed(optimizer, "History")
+        self._every = parse_every(every)
         self._writer: journal.Writer | None = None if path is None else journal.Writer(path)
         self._timeline: Timeline = Timeline()
         self._step: int | None = None
-        self._hooks: list[RemovableHandle] = [
-            inner.register_step_post_hook(self._after_step),
-            inner.register_load_state_dict_post_hook(self._after_load),
+        self._recorder = signals.Recorder()
+        self._hooks: list[watching.Remove] = [
+            inner.register_step_post_hook(self._after_step).remove,
+            inner.register_load_state_dict_post_hook(self._after_load).remove,
         ]
+        if inner in LEDGERS:
+            self._hooks.append(watching.before_updates(inner, self._recorder.observe))
 
     @classmethod
     def load(cls, path: PathLike) -> "History":
@@ -73,8 +67,15 @@ class History:
 
     def close(self) -> None:
         """Stop recording. What was recorded stays."""
-        for hook in self._hooks:
-            hook.remove()
+        while self._hooks:
+            self._hooks.pop()()
+
+    def add_loss(self, loss: torch.Tensor | float) -> None:
+        """Give the loss of the step that is coming, before `optimizer.step()`. Several losses for
+        one step are averaged. Nothing waits for the device.
+        """
+        if self._hooks:
+            self._recorder.add_loss(loss)
 
     def __enter__(self) -> "History":
         return self
@@ -91,16 +92,19 @@ class History:
             self._advance(optimizer)
         else:
             self._step += 1
+            self._recorder.end_step(self._step)
 
     @_disable_dynamo
     def _advance(self, optimizer: torch.optim.Optimizer) -> None:
         if self._step is None:
+            watching.check_state(optimizer, "History", stepped=True)
             counts = (state.get(STEP, 1) for state in optimizer.state.values())
             self._step = max((int(shards.local(count)) for count in counts), default=1)
         else:
             self._step += 1
+        self._recorder.end_step(self._step)
         if self._step % self._every == 0:
-            sample = peaks.sample(optimizer, self._buffers)
+            sample = peaks.sample(optimizer, *self._recorder.collect())
             self._timeline.add(self._step, sample)
             if self._writer:
                 self._writer.append(self._step, sample)
@@ -113,13 +117,18 @@ class History:
         param, moment = keys.reshape(-1, 2)[columns].T
         data = {field: cells[field] for field in ("step", "absmax", "nonfinite")}
         data |= {"param": param, "moment": moment, "scale": cells["scale"].astype(float)}
-        return extras.data_frame(data, COLUMNS)
+        more = [field for field in ("grad_norm", "loss") if not np.isnan(cells[field]).all()]
+        data |= {field: cells[field].astype(float) for field in more}
+        return extras.data_frame(data, (*COLUMNS, *more))
 
-    def spikes(self, factor: float = 10.0) -> list[dict[str, Any]]:
-        """When a moment's largest element rose to `factor` times its usual size, worst first.
+    def spikes(self, factor: float = USUAL_FACTOR) -> list[dict[str, Any]]:
+        """What stood out by `factor` or more, worst first.
 
-        Each is a dict of `step`, `param`, `moment`, `factor`, `absmax` and `nonfinite`. The first
-        inf or NaN in a moment has the factor inf, and the earliest of those comes first.
+        Each is a dict of `step`, `param`, `moment`, `factor`, `absmax` and `nonfinite`. First come
+        the first inf or NaN, with the factor inf. Then come steps at which the loss or the
+        gradients' norm rose by so many times its usual spread; these also have `causes`,
+        `grad_norm` and `loss`. Last come moments whose largest element rose to so many times its
+        usual size.
         """
         if not factor >= SMALLEST_SPIKE:
             raise ValueError(f"factor should be at least {SMALLEST_SPIKE:g}, not {factor!r}.")
@@ -134,6 +143,20 @@ class History:
             for field in COLUMNS[3:]
             for (param, moment), value in zip(sample.keys, getattr(sample, field), strict=True)
         }
+
+    def aggregates(self) -> dict[str, float]:
+        """A few numbers for the whole model, for a logger: the count of `spikes`, and from the
+        latest sample the count of `nonfinite` elements, each moment's `absmax` and any `grad_norm`.
+        """
+        if (sample := self._timeline.latest) is None:
+            return {}
+        steps = {spike["step"] for spike in self.spikes()}
+        found = {"spikes": float(len(steps)), "nonfinite": float(sample.nonfinite.sum())}
+        for (_, moment), size in zip(sample.keys, sample.absmax.tolist(), strict=True):
+            found[f"absmax/{moment}"] = max(size, found.get(f"absmax/{moment}", 0.0))
+        if norms := [each.grad_norm for each in sample.readings if each.grad_norm >= 0]:
+            found["grad_norm"] = max(norms)
+        return found
 
     def plot(self, top: int = 40) -> "Figure":
         """A heat map of parameters by steps, as a matplotlib figure.

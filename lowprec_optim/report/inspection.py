@@ -9,10 +9,12 @@ import torch
 from ..checkpoint import file, sources
 from ..checkpoint.atomic import PathLike
 from ..checkpoint.model import Checkpoint
+from ..engine.backward import HANDLES
 from ..state.store import unwrap
 from . import extras, findings, spread, tables, words
 from .findings import Finding
-from .rows import COLUMNS, Row
+from .memory import Memory
+from .rows import COLUMNS, WHY, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,15 +26,26 @@ class Report:
 
     Attributes:
         findings: What is wrong with which moment, and what to do; the most urgent first.
-        bytes: The size of the moments.
-        bytes_saved: How much smaller that is than fp32 moments.
+        bytes: The size of the state: the moments, and any extra weight bits.
+        bytes_saved: How much smaller that is than torch's state for the same weights. Where a
+            checkpoint does not show their dtype, for fp32 weights.
+        memory, torch_memory: The bytes of the "weights", "gradients" and "state", as they are and
+            with torch's optimizer. The first two are None for a checkpoint.
     """
 
-    def __init__(self, optimizer: str, rows: Sequence[Row], match: str | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: str,
+        rows: Sequence[Row],
+        match: str | None = None,
+        memory: Memory | None = None,
+    ) -> None:
         self._optimizer, self._rows, self._match = optimizer, rows, match
         self.findings: list[Finding] = findings.find(rows)
-        self.bytes = sum(row.bytes for row in rows)
-        self.bytes_saved = sum(4 * row.numel for row in rows) - self.bytes
+        self._memory = memory or Memory()
+        self.memory, self.torch_memory = self._memory.own, self._memory.stock
+        self.bytes = self._memory.state
+        self.bytes_saved = self._memory.stock_state - self.bytes
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -43,7 +56,8 @@ class Report:
 
     def to_pandas(self) -> Any:
         """The records as a `pandas.DataFrame`."""
-        frame = extras.data_frame(self.to_records(), COLUMNS)
+        records = self.to_records()
+        frame = extras.data_frame(records, [*COLUMNS, *[WHY] * any(WHY in r for r in records)])
         return frame.astype(dict.fromkeys(COLUMNS[5:-1], float))
 
     def plot(self, top: int = 40) -> "Figure":
@@ -66,16 +80,9 @@ class Report:
             which = "" if self._match is None else f" of a parameter that matches {self._match!r}"
             yield f"{self._optimizer} has no moments{which}."
             return
-        total = self.bytes + self.bytes_saved
-        if self.bytes_saved > 0:
-            saving = f"saving {words.size(self.bytes_saved)} ({self.bytes_saved / total:.0%})"
-        else:
-            saving = "saving nothing"
-        yield (
-            f"{self._optimizer} at step {max(row.step for row in rows):,}: "
-            f"{words.count(len(rows), 'moment')} in {words.size(self.bytes)}, "
-            f"{saving} against fp32."
-        )
+        step, moments = max(row.step for row in rows), words.count(len(rows), "moment")
+        yield f"{self._optimizer} at step {step:,}: {moments}{self._memory.of_state()}"
+        yield from self._memory.remarks()
         if rows[0].spread:
             yield from findings.overview(rows, self.findings)
 
@@ -106,13 +113,24 @@ def _checkpoint_of(source: Any) -> Checkpoint:
     return sources.open_source(source).checkpoint
 
 
-def _rows(checkpoint: Checkpoint, match: str | None, scales_only: bool) -> Iterator[Row]:
-    for _, group, name, entry in checkpoint.walk():
-        if match in (None, name) or fnmatchcase(name, str(match)):
+def _report(source: Any, match: str | None, scales_only: bool) -> Report:
+    def chosen(name: str) -> bool:
+        return match in (None, name) or fnmatchcase(name, str(match))
+
+    checkpoint, inner, rows = _checkpoint_of(source), unwrap(source), []
+    groups = getattr(inner, "param_groups", ())
+    params = dict(zip(checkpoint.names, (p for g in groups for p in g["params"]), strict=False))
+    memory = Memory()
+    if params:
+        memory.add_weights((p for name, p in params.items() if chosen(name)), inner in HANDLES)
+    for algorithm, group, name, entry in checkpoint.walk():
+        if chosen(name):
+            memory.add_state(entry, algorithm, group, params.get(name))
             for moment in entry.moments.values():
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
                 own = moment.format, moment.source.shape, moment.scale
-                yield Row(name, *own, entry.step, group, measured)
+                rows.append(Row(name, *own, entry.step, group, measured))
+    return Report(checkpoint.optimizer, rows, match, memory)
 
 
 def inspect(
@@ -131,5 +149,4 @@ def inspect(
     """
     if not isinstance(match, str | None):
         raise TypeError(f"match should be a glob such as '*.weight', not {type(match).__name__}.")
-    checkpoint = _checkpoint_of(source)
-    return Report(checkpoint.optimizer, list(_rows(checkpoint, match, scales_only)), match)
+    return _report(source, match, scales_only)

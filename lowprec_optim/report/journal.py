@@ -2,20 +2,25 @@
 
 A line has "step" and the lists "scale", "absmax" and "nonfinite". What the lists are of is in
 "moments", which a line has only if it differs from the line before, or if writing starts anew.
+Where they were recorded, it also has the list "grad_norm", and "readings" of [step, joint norm,
+loss]. In these two, null is a value that was not recorded and "inf" is inf or NaN.
 """
 
 import json
+import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ..checkpoint.atomic import PathLike
 from .peaks import Key, Sample
+from .signals import Reading
 
 _START = b'{"step":'
+_FIELDS = ("scale", "absmax", "nonfinite")
 
 
 def _is_ours(line: bytes) -> bool:
@@ -55,9 +60,18 @@ class Writer:
             self._keys, self._failing = None, True
 
 
+def _strict(numbers: Iterable[float]) -> list[object]:
+    """JSON has no inf and no NaN."""
+    return [None if math.isnan(each) else "inf" if math.isinf(each) else each for each in numbers]
+
+
 def _line(step: int, sample: Sample, named: bool) -> bytes:
-    record = {"step": step} | ({"moments": sample.keys} if named else {})
-    record |= {field: getattr(sample, field).tolist() for field in Sample._fields[1:]}
+    record: dict[str, object] = {"step": step}
+    record |= {"moments": sample.keys} if named else {}
+    record |= {field: getattr(sample, field).tolist() for field in _FIELDS}
+    if sample.readings:
+        record["grad_norm"] = _strict(sample.grad_norm.tolist())
+        record["readings"] = list(map(_strict, sample.readings))
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
@@ -89,9 +103,13 @@ def read(path: PathLike) -> Iterator[tuple[int, Sample]]:
                     raise ValueError
                 scale, absmax, nonfinite = (
                     np.array(record[field], kind).reshape(len(keys))
-                    for field, kind in zip(Sample._fields[1:], ("f8", "f8", "i8"), strict=True)
+                    for field, kind in zip(_FIELDS, ("f8", "f8", "i8"), strict=True)
                 )
                 step = int(record["step"])
+                norms = np.array(record.get("grad_norm", [None] * len(keys)), "f8")
+                rows = np.array(record.get("readings", []), "f8").reshape(-1, 3).tolist()
+                readings = [Reading(int(number), *values) for number, *values in rows]
+                sample = Sample(keys, scale, absmax, nonfinite, norms.reshape(len(keys)), readings)
             except (KeyError, TypeError, ValueError, OverflowError):
                 raise damaged(cut or number) from None
-            yield step, Sample(keys, scale, absmax, nonfinite)
+            yield step, sample

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..formats.base import Format, compute_dtype
-from ..formats.options import possible
+from ..formats.base import compute_dtype
 from ..formats.stored import Stored
-from ..rules.base import Buffer
-from ..state import names
 from ..tensors import pieces, shards
 from ..tensors.xla import on_xla
-from . import spread
+from . import spread, watching
+from .grid import Grid
+from .signals import Reading
 
 Key = tuple[str, str]
 """A parameter's name, and one of its moments."""
@@ -32,6 +31,10 @@ class Sample(NamedTuple):
     scale: NDArray[np.float64]
     absmax: NDArray[np.float64]
     nonfinite: NDArray[np.int64]
+    grad_norm: NDArray[np.float64]
+    """The parameter's, at the largest joint norm of `readings`; NaN if none was recorded."""
+    readings: Sequence[Reading]
+    """Those of the steps since the last sample."""
 
 
 def _fetch(values: list[Tensor], join: Callable[[list[Tensor]], Tensor]) -> NDArray[np.float64]:
@@ -52,6 +55,8 @@ def _careful_top(stored: Stored) -> Tensor:
     top = torch.zeros(
         (), dtype=compute_dtype(stored.dtype), device=shards.local(stored.buffer).device
     )
+    if stored.format.blocked and (grid := Grid.of(stored.buffer)).blocks:
+        return top + grid.top(stored)
     for piece in stored.pieces():
         size = (piece if on_xla(piece) else torch.stack(_ends(piece))).to(top.dtype).abs()
         top = top.maximum(torch.where(size < math.inf, size, math.inf).max())
@@ -102,26 +107,19 @@ def _tops(moments: Sequence[Stored]) -> NDArray[np.float64]:
     return tops
 
 
-def sample(optimizer: torch.optim.Optimizer, buffers: Iterable[Buffer]) -> Sample:
+def sample(
+    optimizer: torch.optim.Optimizer, readings: Sequence[Reading], norms: Mapping[int, float]
+) -> Sample:
     """Reads the state as it is, and changes nothing. A collective, if the state is sharded."""
-    groups = optimizer.param_groups
-    formats = defaultdict[object, list[Format]](list)
-    for fmt in (fmt for buffer in buffers for fmt in possible(buffer)):
-        for key in (fmt.key,) if fmt.root else (fmt.key, fmt.buffer.stock_key):
-            formats[key, fmt.dtype].append(fmt)
-    params = [param for group in groups for param in group["params"]]
-    outline = [{**group, "params": range(len(group["params"]))} for group in groups]
-    keys, found, given = [], [], []
-    one = torch.ones((), dtype=torch.float32, device="cpu")
-    for name, param in zip(names.of_groups(outline), params, strict=True):
-        state = optimizer.state.get(param, {})
-        for key, buffer in state.items():
-            for fmt in formats.get((key, getattr(buffer, "dtype", None)), ()):
-                tensors = {each: state.get(each) for each in fmt.reads} | {fmt.key: buffer}
-                if all(tensor is not None for tensor in tensors.values()):
-                    keys.append((name, fmt.buffer.name))
-                    found.append(Stored(fmt, tensors))
-                    given.append(state.get(fmt.scale_key, one))
+    groups, keys, found, own_norms = optimizer.param_groups, [], list[Stored](), []
+    pairs = zip(groups, watching.algorithms(optimizer), strict=True)
+    owners = [algorithm for group, algorithm in pairs for _ in group["params"]]
+    for (name, param), algorithm in zip(watching.named_parameters(groups), owners, strict=True):
+        for moment in watching.moments(optimizer.state.get(param, {}), algorithm):
+            keys.append((name, moment.format.buffer.name))
+            found.append(moment)
+            own_norms.append(norms.get(id(param), math.nan))
+    given = [moment.tensors[moment.format.scale_key] for moment in found]
     tops, nonfinite = _tops(found), np.zeros(len(keys), np.int64)
     for index in np.flatnonzero(~np.isfinite(tops)):
         measured = spread.measure(found[index].each(shards.whole))
@@ -131,4 +129,4 @@ def sample(optimizer: torch.optim.Optimizer, buffers: Iterable[Buffer]) -> Sampl
         own = np.array([stored.format is fmt for stored in found])
         unit = fmt.unit(torch.from_numpy(scales[own]))
         absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
-    return Sample(keys, scales, absmax, nonfinite)
+    return Sample(keys, scales, absmax, nonfinite, np.array(own_norms), readings)

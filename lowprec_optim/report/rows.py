@@ -28,6 +28,8 @@ COLUMNS = (
     "floor_fraction",
     "nonfinite",
 )
+WHY = "why_not_int8"
+"""A further column, where 8 bits were asked for."""
 FP16 = Range.of(torch.float16)
 
 
@@ -117,9 +119,13 @@ class Row:
         values: list[Any] = [self.param, self.moment, self.dtype, list(self.shape)]
         values += [self.bytes, self.scale]
         if spread := self.spread:
-            limit = self.format.range.limit
-            headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
-            shares = map(self.share, (spread.zeros, spread.subnormal, spread.floor))
-            values += [self.absmax, headroom, *shares, spread.nonfinite]
+            headroom = subnormal = floor = None
+            if not self.format.blocked:  # Each block has a range of its own.
+                limit = self.format.range.limit
+                headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
+                subnormal, floor = self.share(spread.subnormal), self.share(spread.floor)
+            values += [self.absmax, headroom, self.share(spread.zeros), subnormal, floor]
+            values.append(spread.nonfinite)
         record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
-        return record | ({"why_not_int8": why} if (why := self.why_not_8_bits) else {})
+        asked = self.format.blocked or self.why_not_8_bits
+        return record | ({WHY: self.why_not_8_bits} if asked else {})

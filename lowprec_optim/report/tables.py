@@ -54,7 +54,8 @@ def _cells(row: Row) -> dict[str, str]:
         cells["absmax"] = f"{row.absmax:.2e}" if row.absmax else "0"
         cells["headroom"] = "-" if headroom is None else f"{headroom:.1f}"
         for key in ("zero", "subnormal", "floor"):
-            cells[key] = words.percent(record[f"{key}_fraction"])
+            share = record[f"{key}_fraction"]
+            cells[key] = "-" if share is None else words.percent(share)
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
         cells["fits fp16"] = fit_in_fp16(row) or ""
     cells["why not int8"] = row.why_not_8_bits or ""

@@ -25,18 +25,15 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def followed(optimizer: object, follower: str) -> torch.optim.Optimizer:
-    """The optimizer inside any wrappers. Raises if its algorithm is none of ours."""
+    """The optimizer inside any wrappers. Raises if it cannot be read."""
     inner = unwrap(optimizer)
     if not isinstance(inner, torch.optim.Optimizer):
         raise TypeError(f"Expected an optimizer, not {type(optimizer).__name__}.")
-    try:
-        algorithms(inner)
-    except CheckpointError:
-        raise unreadable(inner, follower) from None
     if hasattr(inner, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
         raise TypeError(
             f"{type(inner).__name__} keeps no state itself. Give {follower} its .optim."
         )
+    check_state(inner, follower, stepped=False)
     return inner
 
 
@@ -53,6 +50,28 @@ def algorithms(optimizer: torch.optim.Optimizer) -> list[Algorithm]:
         return list(map(LEDGERS[optimizer].algorithm_of, optimizer.param_groups))
     keys = {key for state in optimizer.state.values() for key in state}
     return identify.algorithms(optimizer.param_groups, keys)
+
+
+def settings_of(algorithm: Algorithm, group: Group) -> Group:
+    """A copy, since an optimizer may go on to change its group within the step."""
+    return {**algorithm.implied, **group}
+
+
+def check_state(optimizer: torch.optim.Optimizer, follower: str, stepped: bool) -> None:
+    """Raise if a class that looked like a stock one keeps its moments in some other way."""
+    if optimizer in LEDGERS:
+        return
+    try:
+        for algorithm, given in zip(algorithms(optimizer), optimizer.param_groups, strict=True):
+            group = settings_of(algorithm, given)
+            for param in group["params"]:
+                state = optimizer.state.get(param, {})
+                if state or (stepped and param.grad is not None):
+                    found = {moment.format.buffer for moment in moments(state, algorithm)}
+                    if not found.issuperset(algorithm.buffers_of(group, param.ndim)):
+                        raise unreadable(optimizer, follower)
+    except (CheckpointError, KeyError):
+        raise unreadable(optimizer, follower) from None
 
 
 def named_parameters(groups: Sequence[Group]) -> list[tuple[str, Tensor]]:

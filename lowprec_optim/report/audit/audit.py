@@ -40,6 +40,8 @@ class Audit:
         self._optimizer, self._follower = weakref.ref(inner), Follower()
         self._groups, self._algorithms = inner.param_groups, watching.algorithms(inner)
         self._check(inner)
+        self._checked = False
+        """Whether the state has been seen after a step."""
         self._hooks = [
             watching.before_updates(inner, self._observe),
             inner.register_step_post_hook(self._after_step).remove,
@@ -54,7 +56,7 @@ class Audit:
             )
         buffers = []
         for algorithm, given in zip(self._algorithms, self._groups, strict=True):
-            group = following.settings_of(algorithm, given)
+            group = watching.settings_of(algorithm, given)
             try:
                 algorithm.rule(group, Progress(1, True, 0.0))
                 buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
@@ -83,7 +85,9 @@ class Audit:
 
     @_disable_dynamo
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self._groups = optimizer.param_groups
+        if not self._checked:
+            watching.check_state(optimizer, "Audit", stepped=True)
+        self._groups, self._checked = optimizer.param_groups, True
         if len(self._groups) != len(self._algorithms):
             self._algorithms = watching.algorithms(optimizer)
         with torch.no_grad():
@@ -91,11 +95,8 @@ class Audit:
 
     def _results(self) -> dict[int, Result]:
         """By the `id` of the parameter, in the optimizer's order."""
-        found = {}
-        for name, param in watching.named_parameters(self._groups):
-            if (track := self._follower.tracks.get(id(param))) and (r := results.of(name, track)):
-                found.setdefault(id(param), r)
-        return found
+        named, tracks = watching.named_parameters(self._groups), self._follower.tracks
+        return results.of((name, tracks[id(p)]) for name, p in named if id(p) in tracks)
 
     def to_records(self) -> list[dict[str, Any]]:
         """A dict for each tensor that has moved and each candidate format.
@@ -109,7 +110,7 @@ class Audit:
         """The records as a `pandas.DataFrame`."""
         return extras.data_frame(self.to_records(), COLUMNS)
 
-    def scalars(self) -> dict[str, float]:
+    def aggregates(self) -> dict[str, float]:
         """Each format's worst and median error, as `{"<format>/worst_error": value, ...}`."""
         return results.aggregates(list(self._results().values()))
 

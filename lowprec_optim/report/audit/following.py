@@ -30,11 +30,6 @@ def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ..
     return () if algorithm.whole else algorithm.buffers_of(group, rank)
 
 
-def settings_of(algorithm: Algorithm, group: Group) -> Group:
-    """A copy, since an optimizer may go on to change its group within the step."""
-    return {**algorithm.implied, **group}
-
-
 def _moments(state: Mapping[str, Any], track: Track) -> list[Stored]:
     found = watching.moments(state, track.setting.algorithm)
     return [moment for moment in found if moment.format.buffer in track.buffers]
@@ -59,7 +54,7 @@ class Follower:
         states, factor, tracks = optimizer.state, stepping.grad_factor, self.tracks
         for given, params in stepping.selection:
             algorithm = self._algorithm(optimizer, given)
-            group, by_rank = settings_of(algorithm, given), dict[int, tuple[Buffer, ...]]()
+            group, by_rank = watching.settings_of(algorithm, given), dict[int, tuple[Buffer, ...]]()
             for param in params:
                 if (grad := param.grad) is None:
                     continue
@@ -140,10 +135,5 @@ class Follower:
 
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
-            if track.seen in (1, _FIRST_SURVEY) or track.seen % SURVEY_EVERY == 0:
-                moments = _moments(optimizer.state.get(track.param, {}), track)
-                if len(moments) < len(track.buffers):
-                    self._forget(id(track.param))
-                    raise watching.unreadable(optimizer, "Audit")
-                if track.seen > 1:
-                    track.survey(moments)
+            if track.seen == _FIRST_SURVEY or track.seen % SURVEY_EVERY == 0:
+                track.survey(_moments(optimizer.state.get(track.param, {}), track))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,11 +53,16 @@ def _memory(track: Track) -> int:
     return longest
 
 
-def of(name: str, track: Track) -> Result | None:
-    if not (errors := track.errors()):
-        return None
-    sizes = {each: _bytes(layout, track.shape) for each, layout in track.layouts.items()}
-    return Result(name, errors, sizes, track.seen, _memory(track))
+def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
+    """By the `id` of each parameter that has moved, from its name and its track."""
+    found, memories = {}, {}
+    for name, track in tracks:
+        if id(track.param) not in found and (errors := track.errors()):
+            if (key := (id(track.setting), track.buffers)) not in memories:
+                memories[key] = _memory(track)
+            sizes = {each: _bytes(layout, track.shape) for each, layout in track.layouts.items()}
+            found[id(track.param)] = Result(name, errors, sizes, track.seen, memories[key])
+    return found
 
 
 def aggregates(results: Sequence[Result]) -> dict[str, float]:

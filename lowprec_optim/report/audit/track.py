@@ -74,10 +74,12 @@ class Track:
         grid = self._grid
         if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
             return
-        if grad is None or moments:
+        if moments:
             sizes = grid.sizes(max(moments, key=lambda moment: moment.format.buffer.squared))
-        else:
+        elif grad is not None:
             sizes = grid.extremes(grad).abs().cpu()
+        else:
+            return
         places, shares = self._sample.survey(sizes.float().numpy())
         self.shares = shares * grid.lengths(self._sample.blocks) / BLOCK
         if len(places):
