@@ -37,13 +37,16 @@ class Watcher:
         self.audit = Audit(optimizer) if audit else None
         self.history = History(optimizer, every, path if first_rank else None)
 
+    def _followers(self) -> list[History | Audit]:
+        return [each for each in (self.history, self.audit) if each]
+
     def _stop(self) -> None:
-        for follower in filter(None, (self.history, self.audit)):
+        for follower in self._followers():
             follower.close()
 
     def _metrics(self) -> dict[str, float]:
-        followers = filter(None, (self.history, self.audit))
-        return {f"{_PREFIX}/{k}": v for each in followers for k, v in each.aggregates().items()}
+        found = (item for each in self._followers() for item in each.aggregates().items())
+        return {f"{_PREFIX}/{key}": value for key, value in found}
 
     def on_train_end(self, *_: object, **__: object) -> None:
         self._stop()

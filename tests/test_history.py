@@ -176,7 +176,7 @@ def test_bad_input(tmp_path):
     for every in (0, 1.5, True):
         with pytest.raises(ValueError, match="every"):
             lp.History(opt, every)
-    for other in (torch.nn.Linear(1, 1), small(torch.optim.Adagrad)):
+    for other in (torch.nn.Linear(1, 1), small(torch.optim.Rprop)):
         with pytest.raises(TypeError, match=type(other).__name__):
             lp.History(other)
     with pytest.raises(FileNotFoundError):
@@ -209,3 +209,117 @@ def test_a_compiled_step_is_recorded_and_compiled_once():
         for _ in range(7):
             compiled()
     assert steps_of(history) == [3, 6, 9]
+
+
+def noisy_run(opt, history, steps=60, bad=45, prepare=None):
+    """At the bad step, b's gradient is 100 times its usual size and the loss is 3 times."""
+    for number in range(1, steps + 1):
+        grads = randn(SHAPES, number)
+        grads[1] *= 100 if number == bad else 1
+        for param, grad in zip(params_of(opt), grads, strict=True):
+            param.grad = grad
+        if prepare:
+            prepare(history, 9.0 if number == bad else 3 + 0.1 * grads[0][0, 0])
+        opt.step()
+
+
+@pytest.mark.parametrize("every", [1, 20])
+def test_a_spike_that_was_clipped_is_found_at_its_step_and_in_its_tensor(every, tmp_path):
+    opt = small(lp.AdamW, backend="torch", max_grad_norm=1.0)
+    history = lp.History(opt, every, tmp_path / "h.jsonl")
+    noisy_run(opt, history)
+    grads = randn(SHAPES, 45)
+    norms = [grads[0].norm(), 100 * grads[1].norm(), grads[2].norm()]
+    (spike,) = history.spikes()
+    assert (spike["step"], spike["param"], spike["moment"]) == (45, "b", "grad_norm")
+    assert spike["grad_norm"] == pytest.approx(math.hypot(*norms))
+    assert spike["causes"] == {"b": pytest.approx(float(norms[1] / spike["grad_norm"]) ** 2)}
+    assert history.to_pandas().groupby("param")["grad_norm"].max()["b"] == pytest.approx(norms[1])
+    assert "step 45, most of all in b" in history.plot().get_suptitle()
+    loaded = lp.History.load(tmp_path / "h.jsonl")
+    assert loaded.spikes() == history.spikes()
+    assert loaded.to_pandas().equals(history.to_pandas())
+
+
+def test_when_someone_else_clips_only_the_loss_shows_it():
+    def clip(history, loss):
+        torch.nn.utils.clip_grad_norm_(params_of(opt), 1.0)
+        history.add_loss(loss)
+
+    opt = small()
+    history, blind = lp.History(opt, every=10), lp.History(opt)
+    noisy_run(opt, history, prepare=clip)
+    (spike,) = history.spikes()
+    assert (spike["step"], spike["param"], spike["loss"], spike["grad_norm"]) == (45, None, 9, None)
+    assert "loss 9 at step 45" in history.plot().get_suptitle()
+    assert blind.spikes() == []
+    with pytest.raises(ValueError, match="one number"):
+        history.add_loss(torch.ones(2))
+
+
+def test_norms_are_recorded_in_backward_and_a_nan_is_valid_json(tmp_path):
+    opt = small(lp.AdamW, backend="torch")
+    opt.step_in_backward(max_tensor_norm=1.0)
+    history = lp.History(opt, path=tmp_path / "h.jsonl")
+    for sizes in ([1, 2, 3], [1, 2, math.nan], [1, math.nan, math.nan]):
+        sum(p.view(-1)[0] * size for p, size in zip(params_of(opt), sizes, strict=True)).backward()
+        opt.step()
+    assert list(history.to_pandas()["grad_norm"][:12:2]) == [1, 2, 3, 1, 2, math.inf]
+    assert [(s["step"], s["param"]) for s in history.spikes() if "causes" in s] == [(2, "c")]
+    for line in (tmp_path / "h.jsonl").read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)
+    assert lp.History.load(tmp_path / "h.jsonl").spikes() == history.spikes()
+
+
+def test_a_tensor_that_catches_up_with_the_others_is_no_spike():
+    opt = small()
+    history = lp.History(opt)
+    for number in range(1, 41):
+        grads = randn(SHAPES, number)
+        grads[0] *= min(1.0, 1e-3 * 2 ** max(0, number - 15))
+        step(opt, grads)
+    assert history.spikes() == []
+
+
+def test_a_file_of_the_first_release_opens(tmp_path):
+    lines = [{"step": 1, "moments": [["w", "moment1"]]}, *({"step": n} for n in range(2, 9))]
+    for line in lines:
+        line |= {"scale": [1.0], "absmax": [50.0 if line["step"] == 7 else 1.0], "nonfinite": [0]}
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    (tmp_path / "h.jsonl").write_text(text)
+    history = lp.History.load(tmp_path / "h.jsonl")
+    assert [(s["step"], s["param"], s["factor"]) for s in history.spikes()] == [(7, "w", 50)]
+    assert len(history.to_pandas().columns) == 6
+
+
+@pytest.mark.parametrize("follower", [lp.History, lp.Audit])
+@pytest.mark.parametrize("key", [None, "codes"])
+def test_a_class_that_keeps_its_moments_in_another_way_is_refused(follower, key):
+    class Lookalike(torch.optim.AdamW):
+        def step(self):
+            for param in params_of(self) if key else ():
+                self.state[param][key] = torch.zeros_like(param, dtype=torch.uint8)
+
+    opt = small(Lookalike)
+    follower(opt)
+    with pytest.raises(TypeError, match=r"cannot read the state of .*Lookalike"):
+        train(opt, 1)
+
+
+@pytest.mark.parametrize("cls", [lp.AdamW, lp.Lion])
+def test_the_largest_8_bit_moment_is_exact(cls):
+    shapes = [(300, 200), (5000,)]
+    opt = cls(
+        [torch.zeros(s, requires_grad=True) for s in shapes], moment_dtype="int8", backend="torch"
+    )
+    history = lp.History(opt, every=3)
+    train(opt, 5)
+    grads = randn(shapes)
+    grads[1][-1] = math.nan
+    step(opt, grads)
+    frame, moments = history.to_pandas().query("step == 6"), map(opt.moments, params_of(opt))
+    values = [value for each in moments for _, value in sorted(each.items(), reverse=True)]
+    assert list(frame["nonfinite"]) == [int(value.isnan().sum()) for value in values]
+    assert list(frame["absmax"]) == pytest.approx(
+        [v.nan_to_num().abs().max().item() for v in values]
+    )

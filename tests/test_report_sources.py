@@ -105,7 +105,7 @@ def test_bad_sources(opt, tmp_path):
         (tmp_path, FileNotFoundError, "optimizer.pt"),
         (DATA / "paddle" / "adamw.pdopt", lp.CheckpointError, "load_paddle"),
         ({"a": opt.state_dict(), "b": opt.state_dict()}, lp.CheckpointError, "several"),
-        (torch.optim.Adagrad([torch.zeros(1)]), lp.CheckpointError, "lr_decay"),
+        (torch.optim.Rprop([torch.zeros(1)]), lp.CheckpointError, "etas"),
         (nn.Linear(2, 2), TypeError, "Linear"),
     ]:
         with pytest.raises(kind, match=message):

@@ -6,7 +6,7 @@ instances. That takes some tens of milliseconds, and is done only until the firs
 
 import gc
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ _TRAINER = (
     "transformers, gradient_clip_val=None in Lightning), and use max_tensor_norm."
 )
 _RANKS = "Replicas that average their gradients after backward would drift apart. Use FSDP2."
-_CLIPS: dict[str, Callable[[Any], object]] = {
+_CLIPS: dict[str, Callable[[Mapping[str, Any]], object]] = {
     "transformers.trainer": lambda own: getattr(own.get("args"), "max_grad_norm", None),
     "lightning.pytorch.trainer.trainer": lambda own: own.get("gradient_clip_val"),
     "pytorch_lightning.trainer.trainer": lambda own: own.get("gradient_clip_val"),
@@ -34,14 +34,14 @@ _CLIPS: dict[str, Callable[[Any], object]] = {
 """The modules that have a `Trainer`, and whether one clips, given its attributes."""
 
 
-def _exists(base: type, test: Callable[[Any], object]) -> bool:
-    """Whether the program holds an instance of a class that passes a test."""
+def _exists(base: type, test: Callable[[Mapping[str, Any]], object]) -> bool:
+    """Whether the program holds an instance of a class whose attributes pass a test."""
     classes = [base]
     for each in classes:
         classes += type.__subclasses__(each)
 
     def search() -> bool:
-        return any(type(found) in classes and test(found) for found in gc.get_referrers(*classes))
+        return any(type(it) in classes and test(vars(it)) for it in gc.get_referrers(*classes))
 
     if not search():
         return False
@@ -57,8 +57,8 @@ def refuse_replicas(params: Sequence[Tensor]) -> None:
     """Raise if a wrapper is known to reduce some gradients after our hook has used them."""
     own = set(map(id, params))
 
-    def wraps(model: Any) -> bool:
-        return not own.isdisjoint(map(id, vars(model).get("_module_parameters", ())))
+    def wraps(model: Mapping[str, Any]) -> bool:
+        return not own.isdisjoint(map(id, model.get("_module_parameters", ())))
 
     if any(hasattr(param, "_fsdp_flattened") for param in params):
         wrapper = "FullyShardedDataParallel (FSDP1)"
@@ -75,11 +75,11 @@ def refuse_replicas(params: Sequence[Tensor]) -> None:
 def possible_editors(params: Sequence[Tensor]) -> list[str]:
     """A sentence on each thing that might change these gradients between backward and step."""
     found = []
-    if _exists(torch.amp.GradScaler, lambda scaler: vars(scaler).get("_scale") is not None):
+    if _exists(torch.amp.GradScaler, lambda scaler: scaler.get("_scale") is not None):
         found.append(_SCALER)
     for name, clips in _CLIPS.items():
         trainer = getattr(sys.modules.get(name), "Trainer", None)
-        if trainer and _exists(trainer, lambda each, clips=clips: clips(vars(each))):  # type: ignore[misc]
+        if trainer and _exists(trainer, clips):
             found.append(_TRAINER)
     if _several_ranks() and not all(map(shards.is_dtensor, params)):
         found.append(_RANKS)
@@ -88,4 +88,4 @@ def possible_editors(params: Sequence[Tensor]) -> list[str]:
 
 def has_reentrant_checkpoints() -> bool:
     """Whether a graph holds a `checkpoint(..., use_reentrant=True)`."""
-    return _exists(CheckpointFunction._backward_cls, lambda _: True)  # type: ignore[attr-defined]
+    return _exists(CheckpointFunction._backward_cls, lambda _: True)

@@ -125,8 +125,8 @@ class Detector:
                 self._recent[field].append(value)
             if rises and rises[field := max(rises, key=rises.__getitem__)] >= least:
                 causes = _causes(norms) if reading is largest else {}
-                spike = {"step": reading.step, "param": next(iter(causes), None), "moment": field}
-                spike |= {"factor": rises[field], "absmax": values[field]}
+                spike: dict[str, Any] = {"step": reading.step, "param": next(iter(causes), None)}
+                spike |= {"moment": field, "factor": rises[field], "absmax": values[field]}
                 spike |= {"nonfinite": int(values[field] == math.inf), "causes": causes}
                 found.append(spike | dict.fromkeys(_LEAST_SPREAD) | values)
         return found

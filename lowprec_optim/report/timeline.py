@@ -18,7 +18,7 @@ WARM_UP = 4
 """The steps in which moments are still growing from zero."""
 EARLY = 1000
 """The steps in which a tensor may just be catching up with the others."""
-_BEYOND_CATCHING_UP = 1e4
+_BEYOND_CATCHING_UP = 1e6
 
 CELL = np.dtype(
     [

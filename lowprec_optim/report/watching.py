@@ -115,7 +115,7 @@ def before_updates(
     if optimizer in LEDGERS:
         observers = LEDGERS[optimizer].observers
         observers.append(observer)
-        return lambda: observer in observers and observers.remove(observer)
+        return partial(observers.remove, observer)
     return optimizer.register_step_pre_hook(partial(_before_stock_step, observer)).remove
 
 

@@ -159,3 +159,26 @@ def test_averaging_gradients_after_backward_is_refused():
     with pytest.raises(RuntimeError, match="drift apart"):
         opt.step()
     assert_identical(everything(opt), before)
+
+
+@pytest.mark.parametrize("cls", [lp.AdamW, torch.optim.AdamW])
+@on_ranks(2)
+def test_every_rank_gets_the_audit_and_the_spikes_of_the_whole_tensors(cls):
+    """The first tensor's peak is on rank 1, and ruins fp16 on rank 0. The last has one shard."""
+    shapes, found = [(64, 128), (65, 128), (1, 9)], []
+    options = {"max_grad_norm": 1e30} if cls is lp.AdamW else {}
+    for place in (torch.clone, lambda t: distribute_tensor(t, mesh(), [Shard(0)])):
+        opt = cls([place(torch.zeros(shape)).requires_grad_() for shape in shapes], **options)
+        audit, history = lp.Audit(opt), lp.History(opt, every=5)
+        for number in range(1, 36):
+            grads = randn(shapes, number)
+            grads[0][-1, -1] = 1e14 if number == 12 else 1
+            step(opt, grads)
+        found.append(torch.tensor([row["error"] for row in audit.to_records()]))
+        worst = history.spikes()[0]
+        assert (worst["step"], worst["param"]) == (12 if options else 15, "param_0")
+    assert found[1][1] > 0.9
+    assert ((found[1] / found[0]).log().abs() < math.log(1.5))[:6].all()
+    assert_same_on_all_ranks(found[1])
+    with pytest.raises(TypeError, match=r"\.optim"):
+        lp.History(ZeroRedundancyOptimizer(plain_model().parameters(), cls))

@@ -20,9 +20,15 @@ from .track import Setting, Track
 
 MEASURE_EVERY = 7
 """The samples take every step. Comparing their updates costs more, and is done this often."""
-SURVEY_EVERY = 50
-"""Steps between two passes over a moment, to find its peak and the blocks that have woken up."""
 _FIRST_SURVEY = 10
+
+
+def _survey_every(populations: Sequence[int]) -> int:
+    """The steps between two passes over a moment, to find its peak and the blocks that have woken
+    up. A small model, with few tensors of few blocks, can afford them more often.
+    """
+    work = sum(populations) + 4000 * len(populations)
+    return min(max(5, work // 20_000), 64)
 
 
 def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ...]:
@@ -40,7 +46,9 @@ class Follower:
         self.tracks: dict[int, Track] = {}
         """By the `id` of the parameter."""
         self._runner = Runner("torch" if parse_backend(None) == "torch" else "auto")
-        self._counts: dict[int, int] = {}
+        self._counts: dict[int, tuple[int, int]] = {}
+        """Each parameter's place, and how many of its blocks to follow."""
+        self._survey_every = 1
         self._kinds: dict[Track, int] = {}
         """Tracks of one kind can share a cohort."""
         self._known_kinds: dict[tuple[Any, ...], int] = {}
@@ -92,9 +100,9 @@ class Follower:
             self._take_stock(optimizer)
         state = optimizer.state.get(param) or {}
         setting = Setting(algorithm, group, int(shards.local(state.get(STEP, 0))) + 1, not state)
-        count = min(self._counts[id(param)], Grid.of(param).blocks)
+        place, count = self._counts[id(param)]
         self._forget(id(param))
-        track = Track(param, setting, count, seed=len(self.tracks))
+        track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)
         track.survey(_moments(state, track), grad)
         kind = *track.states, shards.process_groups(param), track.device
         self._kinds[track] = self._known_kinds.setdefault(kind, len(self._known_kinds))
@@ -105,8 +113,9 @@ class Follower:
         """Share out the blocks, and let go of parameters that have been replaced."""
         params = [param for group in optimizer.param_groups for param in group["params"]]
         trained = [param for param in params if param.requires_grad or param.grad is not None]
-        counts = sampling.counts([Grid.of(param).blocks for param in trained])
-        self._counts = dict(zip(map(id, trained), counts, strict=True))
+        populations = [Grid.of(param).blocks for param in trained]
+        counts, self._survey_every = sampling.counts(populations), _survey_every(populations)
+        self._counts = dict(zip(map(id, trained), enumerate(counts), strict=True))
         for key in self.tracks.keys() - set(map(id, params)):
             self._forget(key)
 
@@ -135,5 +144,5 @@ class Follower:
 
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
-            if track.seen == _FIRST_SURVEY or track.seen % SURVEY_EVERY == 0:
+            if track.seen == _FIRST_SURVEY or track.seen % self._survey_every == 0:
                 track.survey(_moments(optimizer.state.get(track.param, {}), track))

@@ -76,7 +76,7 @@ class Sample:
 
     def _rebalance(self, strata: Integers, populations: Integers) -> None:
         spare = len(self.blocks) - np.count_nonzero(populations)
-        fair = (populations > 0) + spare * populations // max(1, populations.sum())
+        fair = np.sign(populations) + spare * populations // max(1, populations.sum())
         fair = np.append(np.minimum(fair, populations), 0)  # The last is for `_IDLE`.
         for stratum in np.flatnonzero(fair):
             held = strata[self.blocks]
