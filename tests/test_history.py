@@ -317,8 +317,8 @@ def test_the_largest_8_bit_moment_is_exact(cls):
     grads = randn(shapes)
     grads[1][-1] = math.nan
     step(opt, grads)
-    frame, moments = history.to_pandas().query("step == 6"), map(opt.moments, params_of(opt))
-    values = [value for each in moments for _, value in sorted(each.items(), reverse=True)]
+    frame = history.to_pandas().query("step == 6").sort_values(["param", "moment"])
+    values = [value for p in params_of(opt) for _, value in sorted(opt.moments(p).items())]
     assert list(frame["nonfinite"]) == [int(value.isnan().sum()) for value in values]
     assert list(frame["absmax"]) == pytest.approx(
         [v.nan_to_num().abs().max().item() for v in values]

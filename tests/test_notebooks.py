@@ -15,7 +15,7 @@ def shown(notebook):
     ]
 
 
-@pytest.mark.parametrize("name", ["1-scales", "2-find-a-spike", "3-why-16-bits-fail"])
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")))
 def test_a_notebook_runs_and_is_committed_with_its_outputs(name, tmp_path, monkeypatch):
     """The notebooks assert what they claim."""
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

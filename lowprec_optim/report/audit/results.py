@@ -1,8 +1,9 @@
 """What an audit has found for each tensor, and the format that follows from it."""
 
 import math
-import statistics
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -65,9 +66,20 @@ def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
     return found
 
 
+def worst(results: Sequence[Result], candidate: str) -> float:
+    return max(result.errors[candidate] for result in results)
+
+
+def median(results: Sequence[Result], candidate: str) -> float:
+    """Tensors count by their size. Otherwise the many biases would decide."""
+    ordered = sorted(results, key=lambda result: result.errors[candidate])
+    totals = list(accumulate(result.bytes[EXACT] for result in ordered))
+    return ordered[bisect_left(totals, totals[-1] / 2)].errors[candidate]
+
+
 def aggregates(results: Sequence[Result]) -> dict[str, float]:
     return {
-        f"{name}/{label}_error": function([result.errors[name] for result in results])
+        f"{name}/{function.__name__}_error": function(results, name)
         for name in (CANDIDATES if results else ())
-        for label, function in (("worst", max), ("median", statistics.median))
+        for function in (worst, median)
     }

@@ -1,6 +1,5 @@
 """An audit's results in words and tables."""
 
-import statistics
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +7,7 @@ from html import escape
 from typing import NamedTuple
 
 from .. import tables, words
-from .results import MAX_ERROR, Result
+from .results import MAX_ERROR, Result, median
 from .track import CANDIDATES, EXACT
 
 _LISTED = 10
@@ -78,7 +77,7 @@ class Verdict(NamedTuple):
             worst = max(self.results, key=lambda result: result.errors[name])
             cells = {"moment_dtype": name, "worst tensor": words.plain(worst.param)}
             cells |= {"its error": percent(max(errors))}
-            cells |= {"median error": percent(statistics.median(errors))}
+            cells |= {"median error": percent(median(self.results, name))}
             cells |= {f"over {percent(MAX_ERROR)}": f"{sum(e > MAX_ERROR for e in errors):,}"}
             rows.append(cells | {"bytes": words.size(sum(r.bytes[name] for r in self.results))})
         return rows
