@@ -1,0 +1,148 @@
+"""Keeping the samples in time with an optimizer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...backends.runner import Runner, parse_backend
+from ...engine.stepper import Stepping
+from ...formats.stored import Stored
+from ...rules.base import Algorithm, Buffer, Group
+from ...state.entry import STEP
+from ...tensors import shards
+from .. import watching
+from ..grid import Grid
+from . import sampling
+from .cohort import Cohort
+from .track import Setting, Track
+
+MEASURE_EVERY = 7
+"""The samples take every step. Comparing their updates costs more, and is done this often."""
+_FIRST_SURVEY = 10
+
+
+def _survey_every(populations: Sequence[int]) -> int:
+    """The steps between two passes over a moment, to find its peak and the blocks that have woken
+    up. A small model, with few tensors of few blocks, can afford them more often.
+    """
+    work = sum(populations) + 4000 * len(populations)
+    return min(max(5, work // 20_000), 64)
+
+
+def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ...]:
+    """A parameter's buffers, or none if a sample cannot show its update."""
+    return () if algorithm.whole else algorithm.buffers_of(group, rank)
+
+
+def _moments(state: Mapping[str, Any], track: Track) -> list[Stored]:
+    found = watching.moments(state, track.setting.algorithm)
+    return [moment for moment in found if moment.format.buffer in track.buffers]
+
+
+class Follower:
+    def __init__(self) -> None:
+        self.tracks: dict[int, Track] = {}
+        """By the `id` of the parameter."""
+        self._runner = Runner("torch" if parse_backend(None) == "torch" else "auto")
+        self._counts: dict[int, tuple[int, int]] = {}
+        """Each parameter's place, and how many of its blocks to follow."""
+        self._survey_every = 1
+        self._kinds: dict[Track, int] = {}
+        """Tracks of one kind can share a cohort."""
+        self._known_kinds: dict[tuple[Any, ...], int] = {}
+        self._groups: dict[int, tuple[Group, Algorithm]] = {}
+        self._cohorts: dict[tuple[Track, ...], Cohort] = {}
+        self._waiting: dict[Track, tuple[tuple[Any, ...], Group, Tensor]] = {}
+        """For this step: what a cohort has in common, the group's settings, and the gradient."""
+
+    def observe(self, optimizer: torch.optim.Optimizer, stepping: Stepping) -> None:
+        """Take the sample of some gradients."""
+        states, factor, tracks = optimizer.state, stepping.grad_factor, self.tracks
+        for given, params in stepping.selection:
+            algorithm = self._algorithm(optimizer, given)
+            group, by_rank = watching.settings_of(algorithm, given), dict[int, tuple[Buffer, ...]]()
+            for param in params:
+                if (grad := param.grad) is None:
+                    continue
+                if (rank := param.ndim) not in by_rank:
+                    by_rank[rank] = auditable(algorithm, group, rank)
+                if not by_rank[rank]:
+                    continue
+                if type(grad) is not Tensor or grad.is_sparse:
+                    grad = grad.to_dense() if grad.is_sparse else shards.part_like(grad, param)
+                track, fresh = tracks.get(id(param)), not states.get(param)
+                form = by_rank[rank], param.shape, grad.device
+                if fresh or track is None or form != (track.buffers, track.shape, track.device):
+                    track = self._begin(optimizer, param, grad, algorithm, group)
+                sample = grad.take(track.elements)
+                sample = sample if factor is None else sample * factor.to(grad.device)
+                common = id(given), self._kinds[track], track.step + 1, fresh
+                self._waiting[track] = common, group, sample
+
+    def _algorithm(self, optimizer: torch.optim.Optimizer, group: Group) -> Algorithm:
+        if id(group) not in self._groups:
+            pairs = zip(optimizer.param_groups, watching.algorithms(optimizer), strict=True)
+            self._groups = {id(each): (each, algorithm) for each, algorithm in pairs}
+        return self._groups[id(group)][1]
+
+    def _begin(
+        self,
+        optimizer: torch.optim.Optimizer,
+        param: Tensor,
+        grad: Tensor,
+        algorithm: Algorithm,
+        group: Group,
+    ) -> Track:
+        """Start to follow a parameter, or start again."""
+        if id(param) not in self._counts:
+            self._take_stock(optimizer)
+        state = optimizer.state.get(param) or {}
+        setting = Setting(algorithm, group, int(shards.local(state.get(STEP, 0))) + 1, not state)
+        place, count = self._counts[id(param)]
+        self._forget(id(param))
+        track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)
+        track.survey(_moments(state, track), grad)
+        kind = *track.states, shards.process_groups(param), track.device
+        self._kinds[track] = self._known_kinds.setdefault(kind, len(self._known_kinds))
+        self.tracks[id(param)] = track
+        return track
+
+    def _take_stock(self, optimizer: torch.optim.Optimizer) -> None:
+        """Share out the blocks, and let go of parameters that have been replaced."""
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        trained = [param for param in params if param.requires_grad or param.grad is not None]
+        populations = [Grid.of(param).blocks for param in trained]
+        counts, self._survey_every = sampling.counts(populations), _survey_every(populations)
+        self._counts = dict(zip(map(id, trained), enumerate(counts), strict=True))
+        for key in self.tracks.keys() - set(map(id, params)):
+            self._forget(key)
+
+    def _forget(self, key: int) -> None:
+        if track := self.tracks.pop(key, None):
+            del self._kinds[track]
+            self._waiting.pop(track, None)
+
+    def advance(self, optimizer: torch.optim.Optimizer) -> None:
+        """After the optimizer's step, take the same step with the samples."""
+        waiting, self._waiting = self._waiting, {}
+        alike: dict[tuple[Any, ...], list[Track]] = {}
+        for track, (common, _, _) in waiting.items():
+            alike.setdefault(common, []).append(track)
+        known, self._cohorts = self._cohorts, {}
+        for (*_, step, fresh), tracks in alike.items():
+            key = tuple(tracks)
+            cohort = self._cohorts[key] = known.get(key) or Cohort(key, self._runner)
+            setting = Setting(key[0].setting.algorithm, waiting[key[0]][1], step, fresh)
+            for track in key:
+                track.setting, track.step, track.seen = setting, step, track.seen + 1
+            youngest = min(track.seen for track in key)
+            measure = youngest < MEASURE_EVERY or step % MEASURE_EVERY == 0
+            cohort.step(setting, [waiting[track][2] for track in key], measure)
+            self._survey(optimizer, key)
+
+    def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
+        for track in tracks:
+            if track.seen == _FIRST_SURVEY or track.seen % self._survey_every == 0:
+                track.survey(_moments(optimizer.state.get(track.param, {}), track))

@@ -1,0 +1,109 @@
+"""Any tensor as a list of blocks: the size of each, and the contents of a few."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..formats import blocks
+from ..formats.base import Extent
+from ..formats.blocks import BLOCK
+from ..formats.stored import Stored
+from ..tensors import shards, xla
+from .spread import INTEGERS
+
+Integers = NDArray[np.int64]
+
+_AT_ONCE = 256
+
+
+class Grid(NamedTuple):
+    """How this rank's part of a tensor is cut: as 8-bit formats cut it, or else as one row."""
+
+    rows: int
+    length: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Grid":
+        shape = shards.local(tensor).shape
+        if blocks.obstacle(tensor.shape, tensor):
+            return cls(1, math.prod(shape))
+        return cls(*blocks.rows(shape))
+
+    @property
+    def blocks(self) -> int:
+        return self.rows * blocks.per_row(self.length)
+
+    def lengths(self, chosen: Integers) -> Integers:
+        """The number of elements in some blocks."""
+        return np.minimum(self.length - chosen % blocks.per_row(self.length) * BLOCK, BLOCK)
+
+    def elements(self, chosen: Integers) -> Tensor:
+        """Row-major indices, as [block, 128]. A short block repeats, which changes no extreme."""
+        rows, places = np.divmod(chosen[:, None], blocks.per_row(self.length))
+        offsets = np.arange(BLOCK) % self.lengths(chosen[:, None])
+        return torch.from_numpy(rows * self.length + places * BLOCK + offsets)
+
+    def extremes(self, tensor: Tensor, signed: bool = True) -> Tensor:
+        """The element of each block that is furthest from zero."""
+        matrix = xla.copyable(shards.local(tensor).detach()).reshape(self)
+        cut, dtype = self.length // BLOCK * BLOCK, matrix.dtype
+        if dtype.is_floating_point and not signed:  # These sort as their bits do, which is faster.
+            matrix = matrix.view(INTEGERS[dtype.itemsize])
+        parts = [matrix[:, :cut].unflatten(1, (cut // BLOCK, BLOCK))]
+        parts += [matrix[:, None, cut:]] * (cut < self.length)
+        most = torch.cat([part.amax(dim=2) for part in parts], dim=1).flatten()
+        if not signed:
+            return most.view(dtype)
+        least = torch.cat([part.amin(dim=2) for part in parts], dim=1).flatten()
+        return torch.where(most.float() < -least.float(), least, most)
+
+    def _bounds(self, moment: Stored) -> Tensor:
+        """The largest stored size in each block, found without decoding the rest. If the moment is
+        stored relative to another, an upper bound.
+        """
+        fmt, tensors = moment.format, {}
+        for key, spec in fmt.reads.items():
+            tensor = moment.tensors[key]
+            if spec.extent is Extent.ELEMENT:
+                tensors[key] = self.extremes(tensor, signed=not fmt.buffer.squared).cpu()
+            else:
+                tensors[key] = shards.local(tensor).flatten().cpu()
+        return fmt.read(tensors).float().abs()
+
+    def _gather(self, moment: Stored, chosen: Integers) -> dict[str, Tensor]:
+        indices = {
+            Extent.ELEMENT: self.elements(chosen),
+            Extent.BLOCK: torch.from_numpy(chosen[:, None]),
+        }
+        specs = moment.format.reads.items()
+        return {key: take(moment.tensors[key], indices[spec.extent]) for key, spec in specs}
+
+    def sizes(self, moment: Stored) -> Tensor:
+        """Roughly how large each block is, to compare with the others. For squares, their root."""
+        fmt, sizes = moment.format, self._bounds(moment)
+        return sizes.sqrt() if fmt.buffer.squared and not fmt.root else sizes
+
+    def top(self, moment: Stored) -> float:
+        """The largest stored size; inf if any element is inf or NaN. Few blocks are decoded."""
+        bounds, top = self._bounds(moment).nan_to_num(math.inf, math.inf).numpy(), 0.0
+        while len(left := np.flatnonzero(bounds > top)):
+            chosen = left[np.argpartition(-bounds[left], min(len(left), _AT_ONCE) - 1)[:_AT_ONCE]]
+            values = moment.format.read(self._gather(moment, chosen)).abs()
+            top, bounds[chosen] = max(top, float(values.nan_to_num(math.inf, math.inf).max())), 0
+        return top
+
+    def decode(self, moment: Stored, chosen: Integers) -> Tensor:
+        """Some blocks of a live moment, in fp32 on the host."""
+        key = moment.format.scale_key
+        tensors = self._gather(moment, chosen) | {key: moment.tensors[key].cpu()}
+        return moment.format.decode(tensors, torch.float32)
+
+
+def take(tensor: Tensor, index: Tensor) -> Tensor:
+    """Some elements of this rank's part, on the host."""
+    part = shards.local(tensor).detach()
+    return part.take(index.to(part.device)).cpu()
