@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec_optim as lp
 from lowprec_optim.formats import dither
@@ -14,7 +15,7 @@ from lowprec_optim.formats.scaled16 import Scaled16
 from lowprec_optim.formats.stored import Stored
 from lowprec_optim.rules.base import Buffer, Role
 
-from .helpers import params_of, step
+from .helpers import Target, moments, params_of, step
 
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 PHASES = torch.arange(-(2**15), 2**15, dtype=torch.int32) * 2**16
@@ -63,6 +64,33 @@ def test_finite_never_rounds_to_inf_and_the_rest_stays(dtype):
             .isnan()
             .all()
         )
+
+
+class NvidiaNans(TorchDispatchMode):
+    """Arithmetic returns a NaN with all its bits set, where a CPU passes on its operand's."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        arithmetic = function.overloadpacket.__name__ in ("add", "sub", "mul", "div", "sqrt")
+        if arithmetic and result.dtype == torch.float32:
+            result.view(torch.int32).masked_fill_(result.isnan(), 0x7FFFFFFF)
+        return result
+
+
+@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [(torch.float16, 0), (torch.bfloat16, 0), (torch.bfloat16, 8), (torch.bfloat16, 16)],
+)
+def test_a_nan_stays_one_with_nvidias_arithmetic(moment_dtype, dtype, bits):
+    options = {"moment_dtype": moment_dtype, "extra_weight_bits": bits}
+    opt = Target("torch", "cpu").build(lp.AdamW, [torch.ones(4096)], dtype, **options)
+    spoiled = torch.arange(4096) % 3 == 0
+    with NvidiaNans():
+        for grad in (torch.where(spoiled, math.nan, 1.0), torch.full((4096,), 1e4)):
+            step(opt, [grad])
+    for values in (*params_of(opt), *moments(opt).values()):
+        assert torch.equal(values.isnan(), spoiled)
 
 
 @HALVES

@@ -1,13 +1,17 @@
-"""Tensors are made on their device, and nothing slows XLA."""
+"""Tensors are made on their device and stay there, and nothing slows XLA."""
 
 import ast
 
+import pytest
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec_optim as lp
+from lowprec_optim.engine.request import Request
 
 from .family import every_optimizer
-from .helpers import ROOT, assert_same, params_of, train
+from .helpers import ROOT, Target, assert_same, params_of, randn, snapshot, train, weights
 
 
 def data_attributes(source):
@@ -55,3 +59,68 @@ def test_the_default_device_touches_nothing(target, tmp_path):
         lp.save(opt, tmp_path / "f")
         lp.load(opt, tmp_path / "f")
     assert_same(opt, expected)
+
+
+@pytest.fixture
+def offloaded():
+    """Makes shards as FSDP2's CPUOffloadPolicy does. A meta mesh stands in for the GPU's."""
+    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    meta = TensorMeta(torch.Size((64, 128)), (128, 1), torch.float32)
+    spec = DTensorSpec(DeviceMesh("meta", [0, 1]), (Shard(0),), meta)
+    yield lambda part: DTensor(part.clone(), spec, requires_grad=False)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "fp32"])
+def test_the_state_of_an_offloaded_shard_stays_on_the_cpu(offloaded, moment_dtype):
+    start, grad = randn([(32, 128)] * 2)
+    p, plain = torch.nn.Parameter(offloaded(start)), torch.nn.Parameter(start)
+    p.grad, plain.grad = offloaded(grad), grad
+    opt, expected = (lp.AdamW([each], moment_dtype=moment_dtype) for each in (p, plain))
+    for _ in range(2):
+        for each in (opt, expected):
+            each.step()
+            each.load_state_dict(each.state_dict())
+    assert all(getattr(t, "_local_tensor", t).is_cpu for t in opt.state[p].values())
+    assert torch.equal(p.to_local(), plain)
+
+
+def test_a_kernel_gets_no_pointer_from_another_device(monkeypatch):
+    opt = Target("numba", "cpu").build(lp.AdamW, [torch.ones(9)], moment_dtype="fp16")
+    monkeypatch.setattr(Request, "inputs", lambda *_: {"grad": torch.ones(9, device="meta")})
+    with pytest.raises(RuntimeError, match="on cpu has its grad on meta"):
+        train(opt, 1)
+    assert not opt.state and (weights(opt) == 1).all()
+
+
+@every_optimizer
+def test_numbers_reach_other_devices_before_their_memory_is_freed(case):
+    """MPS reads the source of a non-blocking copy later, and does not keep it alive."""
+    waited = []
+
+    class Uploads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.ops.aten._to_copy.default and args[0].is_cpu and result.is_meta:
+                waited.append(not kwargs.get("non_blocking"))
+            return result
+
+    opt = train(case.build(Target("auto", "meta"), moment_dtype="fp16"), 1)
+    with Uploads():
+        opt.step()
+    assert waited and all(waited)
+
+
+@pytest.mark.parametrize("steps", [0, 4])
+def test_a_step_during_a_graph_capture_raises_and_changes_nothing(steps, monkeypatch):
+    opt = train(Target("auto", "cpu").build(lp.AdamW, randn([(9,)]), moment_dtype="fp16"), steps)
+    before = snapshot(opt)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph"):
+        train(opt, 1)
+    assert_same(opt, before)

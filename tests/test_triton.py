@@ -11,11 +11,24 @@ import torch
 
 import lowprec_optim as lp
 from lowprec_optim.backends import runner
-from lowprec_optim.backends.gpu import kernel, launch
+from lowprec_optim.backends.gpu import emitter, kernel, launch, self_test
 from lowprec_optim.formats.base import Extent
 
-from .family import BY_NAME, CASES
-from .helpers import Target, assert_same, params_of, randn, step, train, weights
+from .family import BY_NAME, CASES, every_optimizer
+from .helpers import (
+    Target,
+    assert_same,
+    error,
+    flat,
+    moments,
+    params_of,
+    randn,
+    run_python,
+    snapshot,
+    step,
+    train,
+    weights,
+)
 
 triton = pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -23,6 +36,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 needs_kernel = pytest.mark.skipif(
     not (INTERPRETED or torch.cuda.is_available()), reason="needs a GPU or the interpreter"
 )
+TRITON, REFERENCE = Target("triton", "cpu" if INTERPRETED else "cuda"), Target("torch", "cpu")
 
 
 def compile_for(program, name, *gpu):
@@ -35,12 +49,15 @@ def compile_for(program, name, *gpu):
 
 
 def programs_of(case, dtype=None, **storage):
-    opt = train(case.build(Target("torch", "cpu"), dtype, **storage), 1)
+    case = case._replace(shapes=[(32, 128)]) if storage.get("moment_dtype") == "int8" else case
+    opt = train(case.build(REFERENCE, dtype, **storage), 1)
     return [program for program, _ in opt._stepper.runner._compiled]
 
 
 SAMPLES = [
     *((case, torch.float32, {"moment_dtype": "fp16"}) for case in CASES),
+    (BY_NAME["AdamW"], torch.float32, {"moment_dtype": "int8"}),
+    (BY_NAME["Adam"], torch.bfloat16, {"moment_dtype": "int8", "extra_weight_bits": 8}),
     (BY_NAME["AdamW"], torch.bfloat16, {"extra_weight_bits": 8}),
     (BY_NAME["AdamW"], torch.float16, {"moment_dtype": "fp32"}),
 ]
@@ -53,7 +70,7 @@ SAMPLES = [
         *((sample, 90) for sample in SAMPLES),
         (SAMPLES[0], 80),
         (SAMPLES[0], "gfx942"),
-        (SAMPLES[-2], "gfx942"),
+        (SAMPLES[-3], "gfx942"),
     ],
     ids=lambda each: f"{each[0].name}-{each[1]}" if isinstance(each, tuple) else each,
 )
@@ -68,9 +85,11 @@ def test_it_compiles_to_vector_loads_and_no_fp64(sample, architecture):
             continue
         assert not re.search(r"\.f64|\.ftz|\.approx", update["ptx"] + edges["ptx"] + rescale["ptx"])
         # A thread moves 8 elements of each tensor, in 16-byte vectors; int8 ones take 8 bytes.
-        sizes = {k: program.tensors[k].dtype.itemsize // 2 for k in program.keys(Extent.ELEMENT)}
+        sizes = {
+            k: -(-program.tensors[k].dtype.itemsize // 2) for k in program.keys(Extent.ELEMENT)
+        }
         unread = {"weight"} if program.preview else {"grad"} if "normalized" in sizes else set()
-        vectors = re.findall(r"(ld|st)\.global\.(?:v4\.b32|v2\.b64)", update["ptx"])
+        vectors = re.findall(r"(ld|st)\.global\.(?:v4\.b32|v2\.b64|v2\.b32)", update["ptx"])
         assert vectors.count("st") == sum(sizes.get(key, 0) for key in program.written)
         assert vectors.count("ld") == sum(sizes[key] for key in sizes.keys() - unread)
 
@@ -105,6 +124,107 @@ def test_auto_falls_back_from_a_faulty_kernel_before_it_touches_state(monkeypatc
     assert_same(opt, train(expected, 2))
 
 
+def self_test_with(monkeypatch, op, template, moment_dtype):
+    (program,) = programs_of(BY_NAME["AdamW"], moment_dtype=moment_dtype)
+    monkeypatch.setitem(emitter._TEMPLATES, op, template)
+    monkeypatch.setattr(launch, "kernels", launch.kernels.__wrapped__)
+    self_test.compare(launch.TritonLaunch, program, torch.device(TRITON.device))
+
+
+@needs_kernel
+@pytest.mark.parametrize("moment_dtype", ["fp16", "int8"])
+@pytest.mark.parametrize(
+    ("op", "template", "sample"),
+    [
+        ("mul", "tl.where({0} != {0}, tl.full((), 0, {type}), {0} * {1})", "NaN"),
+        ("add", "tl.where(({0} + {1} > 0) & ({0} + {1} < 2e-38), {0} * 0, {0} + {1})", "subnormal"),
+    ],
+    ids=["NaN", "subnormal"],
+)
+def test_the_self_test_finds_lost_values(monkeypatch, op, template, sample, moment_dtype):
+    with pytest.raises(RuntimeError, match=f"self-test of {sample}"):
+        self_test_with(monkeypatch, op, template, moment_dtype)
+
+
+@needs_kernel
+def test_no_subnormal_reaches_the_root_that_rocm_gets_wrong(monkeypatch):
+    faulty = "tl.sqrt_rn(tl.where(({0} > 0) & ({0} < 2e-38), -1.0, {0}))"
+    self_test_with(monkeypatch, "sqrt", faulty, "fp16")
+
+
+def assert_like_the_reference(case, shapes, dtype=None, **options):
+    """Two steps with int8 moments. A last bit may tip a few codes."""
+    start, runs = randn(shapes), []
+    for target in (TRITON, REFERENCE):
+        opt = target.build(case.cls, start, dtype, **case.options, **options, moment_dtype="int8")
+        step(opt, randn(shapes, 1))
+        step(opt, [grad * torch.logspace(-2, 3, grad.shape[-1]) for grad in randn(shapes, 2)])
+        runs.append(opt)
+    start = flat(tensor.to(dtype) for tensor in start)
+    assert error(*(weights(opt) - start for opt in runs)) < max(case.rounding, 1e-3)
+    for index in range(len(shapes)):
+        ours, expected = (moments(opt, index) for opt in runs)
+        for key, values in ours.items():
+            off = ~torch.isclose(values, expected[key], rtol=2**-8, atol=0)
+            assert off.float().mean() < 0.002, (key, shapes[index])
+
+
+@needs_kernel
+@every_optimizer
+def test_int8_agrees_with_the_torch_backend(case):
+    assert_like_the_reference(case, [(16, 256)])
+
+
+@needs_kernel
+def test_int8_rows_of_any_length_beside_fp16_with_extra_bits_and_clipping():
+    shapes = [(4, 1032), (2, 3, 687), (32, 129), (kernel.CHUNK + 5,)]
+    options = {"extra_weight_bits": 16, "max_grad_norm": 50.0}
+    assert_like_the_reference(BY_NAME["Adam"], shapes, torch.bfloat16, **options)
+
+
+def spy(monkeypatch, method):
+    """The first argument of each later call of a launch's method."""
+    calls, original = [], getattr(launch.TritonLaunch, method)
+
+    def record(self, first, *rest):
+        calls.append(first)
+        return original(self, first, *rest)
+
+    monkeypatch.setattr(launch.TritonLaunch, method, record)
+    return calls
+
+
+@needs_kernel
+def test_shared_weights_and_misaligned_gradients_take_a_few_launches_and_one_upload(monkeypatch):
+    memory, grads = (torch.arange(200.0, device=TRITON.device) for _ in "ab")
+    spans = [(0, 32), (16, 48), (0, 16), *((i, i + 8) for i in range(48, 96, 8))]
+    params = [torch.nn.Parameter(memory[start:stop]) for start, stop in spans]
+    opt, expected = lp.SGD(params, lr=1.0, backend="triton"), memory.clone()
+    for number in range(4):
+        if number == 3:
+            launches, uploads = spy(monkeypatch, "_launch"), spy(monkeypatch, "_upload")
+        for offset, (p, span) in enumerate(zip(params, spans, strict=True), number):
+            p.grad = grads[offset : offset + len(p)]
+            expected[slice(*span)] -= p.grad
+        opt.step()
+    assert torch.equal(memory, expected)
+    assert launches == ["update", "update"]
+    assert [len(arrays) for arrays in uploads] == [2]  # The rows and the settings.
+
+
+@needs_kernel
+def test_numba_is_never_imported():
+    code = """
+        import sys, lowprec_optim as lp
+        from tests.helpers import Target, randn, train
+        opt = train(Target(*sys.argv[1:]).build(lp.Lion, randn([(9,)]), moment_dtype="fp16"), 1)
+        opt.load_state_dict(opt.state_dict())
+        assert not {"numba", "llvmlite"} & set(sys.modules)
+    """
+    result = run_python(code, *TRITON)
+    assert result.returncode == 0, result.stderr
+
+
 def on_gpu(shapes, backend="auto", device="cuda"):
     return train(Target(backend, device).build(lp.AdamW, randn(shapes), moment_dtype="fp16"), 3)
 
@@ -132,6 +252,16 @@ def test_a_few_launches_however_many_tensors():
         opt.step()
         torch.cuda.synchronize()
     assert 2 <= sum(event.device_type.name == "CUDA" for event in profile.events()) <= 10
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_graph_capture_is_refused():
+    opt = on_gpu([(100,)])
+    before = snapshot(opt)
+    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        opt.step()
+    assert_same(opt, before)
 
 
 @pytest.mark.gpu

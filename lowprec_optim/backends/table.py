@@ -31,6 +31,11 @@ class Table:
         self.program, self.columns = batch.program, columns(batch.program)
         rows, self._elements = [], list[int]()
         for tensors, *_ in batch.jobs:
+            for key in batch.program.tensors:
+                if tensors[key].device != batch.device:
+                    raise RuntimeError(
+                        f"A parameter on {batch.device} has its {key} on {tensors[key].device}."
+                    )
             addresses = [tensors[key].data_ptr() for key in batch.program.tensors]
             size = length = tensors[WEIGHT].numel()
             if batch.program.layout.blocked and size:
@@ -55,21 +60,35 @@ class Table:
             numbers = np.array([numbers for _, numbers in settings], dtype=np.float32)
         self.settings = np.hstack([offsets, numbers.view(np.int32)])
 
-    def chunks(self, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Cut the jobs into chunks. An empty job gets one too, which writes its scales.
+    def chunk_counts(self, size: int) -> NDArray[np.int64]:
+        """How many chunks each job is cut into. An empty job gets one, which writes its scales."""
+        counts: NDArray[np.int64] = np.maximum(1, -(-self.sizes // size))
+        return counts
 
-        Returns the first chunk of each job, followed by their total, and the job of each chunk.
-        """
-        counts = np.maximum(1, -(-self.sizes // size))
+    def chunks(self, size: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The first chunk of each job, followed by their total, and the job of each chunk."""
+        counts = self.chunk_counts(size)
         jobs = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
         return np.concatenate([[0], np.cumsum(counts)]), jobs
+
+    def _spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where each weight starts and ends in memory."""
+        starts = self.rows[:, self.columns[WEIGHT]] * (self.sizes > 0)
+        return starts, starts + np.array(self._elements) * self.program.weight_dtype.itemsize
 
     def weights_overlap(self) -> bool:
         """Whether two jobs share memory, so that they must not run at the same time."""
         if len(self.rows) == 1:
             return False
-        used = self.sizes > 0
-        starts, sizes = self.rows[used, self.columns[WEIGHT]], np.array(self._elements)[used]
-        order = np.argsort(starts)
-        ends = starts + sizes * self.program.weight_dtype.itemsize
-        return bool((ends[order][:-1] > starts[order][1:]).any())
+        starts, ends = map(np.sort, self._spans())
+        return bool((ends[:-1] > starts[1:]).any())
+
+    def waves(self) -> NDArray[np.int64]:
+        """Each job's turn: the first that is after all earlier jobs that it shares memory with."""
+        waves = np.zeros(len(self.rows), dtype=np.int64)
+        if self.weights_overlap():
+            starts, ends = self._spans()
+            for job in range(1, len(waves)):
+                shared = (starts[:job] < ends[job]) & (ends[:job] > starts[job])
+                waves[job] = waves[:job].max(initial=-1, where=shared) + 1
+        return waves

@@ -27,6 +27,13 @@ def _indices(like: Tensor) -> Tensor:
     return torch.arange(like.numel(), dtype=torch.int32, device=like.device).view(like.shape)
 
 
+def _piece_indices(piece: Piece, loaded: Tensor) -> Tensor:
+    """The copies that fill a short block get their original's dither, and so its stored value."""
+    indices = _indices(loaded) + wrap(piece.start)
+    own = piece.shaped(WEIGHT, indices)
+    return piece._replace(views={WEIGHT: own}).loaded(WEIGHT)
+
+
 @dataclass
 class _Ops(piecewise.BlockOps):
     walk: Tensor
@@ -83,9 +90,7 @@ class TorchLaunch:
     def _writes(self, piece: Piece, shifts: dict[Format, Tensor]) -> Work:
         program, tensors = self._program, piece.load()
         update, self._kept = self._kept or program.advance(tensors, self._coefficients), None
-        ops = _Ops(
-            dither.walk(_indices(tensors[WEIGHT]) + wrap(piece.start)), self._offsets, shifts
-        )
+        ops = _Ops(dither.walk(_piece_indices(piece, tensors[WEIGHT])), self._offsets, shifts)
         return [
             Write(piece.views[key].copy_, piece.shaped(key, result))
             for key, result in program.encode(update, tensors, ops).items()

@@ -75,12 +75,14 @@ def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
 
 
 def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:
-    """`round_to` for values that are known to lie in the normal range of the dtype."""
+    """`round_to` for values that are not fp16 subnormals. A NaN must have the phase 0."""
     return drop_bits(value, phase, DROPPED[dtype]).to(dtype)
 
 
 def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = True) -> Tensor:
     """Round bounded fp32 values to fp16 or bf16. Representable ones come through unchanged."""
+    # Arithmetic on NVIDIA's GPUs sets every bit of a NaN. Any noise would carry, and leave -0.
+    phase = torch.where(value == value, phase, 0)
     if dtype == torch.bfloat16:
         return round_normal(value, phase, dtype)
     # fp16's subnormals are evenly spaced. Lifted into its first binade, they lose the same

@@ -19,14 +19,18 @@ def copyable(tensor: Tensor) -> Tensor:
     return tensor.cpu() if on_xla(tensor) else tensor
 
 
-def scalar(number: float, device: torch.device) -> Tensor:
-    """An fp32 0-dim tensor. Sent as data: XLA would compile a 0 or a 1 into the graph."""
-    value = torch.tensor(number, dtype=torch.float32, device="cpu")
+def as_data(value: Tensor, device: torch.device) -> Tensor:
+    """`value.to(device)`, which on XLA would compile a lone 0 or 1 into the graph."""
     if device.type != "xla":
         return value.to(device)
     model = importlib.import_module("torch_xla.core.xla_model")
     sent: list[Tensor] = model.send_cpu_data_to_device([value], device)
     return sent[0]
+
+
+def scalar(number: float, device: torch.device) -> Tensor:
+    """An fp32 0-dim tensor."""
+    return as_data(torch.tensor(number, dtype=torch.float32, device="cpu"), device)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Symbols as lines of Triton source."""
 
 import struct
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -47,19 +48,20 @@ _PTX = {
 
 class TritonEmitter:
     def __init__(self, nvidia: bool) -> None:
-        self._templates = _TEMPLATES | _PTX if nvidia else _TEMPLATES
+        self._nvidia, self._templates = nvidia, _TEMPLATES | _PTX if nvidia else _TEMPLATES
         self.lines: list[str] = []
-        self._depth = 0
+        self._known: ChainMap[str, str] = ChainMap()
+        """The names of the results so far, with one map for each open block."""
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
+        self.lines.append("    " * (len(self._known.maps) - 1) + text)
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header}:")
-        self._depth += 1
+        self._known = self._known.new_child()
         yield
-        self._depth -= 1
+        self._known = self._known.parents
 
     def name(self, expression: str) -> str:
         """A new variable with this value."""
@@ -67,16 +69,31 @@ class TritonEmitter:
         self.line(f"{name} = {expression}")
         return name
 
+    def _result(self, expression: str) -> str:
+        """Written only once, which spares the compiler and the interpreter a third of the lines."""
+        if expression not in self._known:
+            self._known[expression] = self.name(expression)
+        return self._known[expression]
+
     def symbol(self, expression: str, dtype: torch.dtype) -> Any:
         return Symbol(self, self.name(expression), dtype)
 
     def constant(self, number: float, dtype: torch.dtype) -> str:
         if dtype != torch.float32:
-            return self.name(f"tl.full((), {int(number)}, {TYPES[dtype]})")
+            return self._result(f"tl.full((), {int(number)}, {TYPES[dtype]})")
         # By its bits: Triton takes a literal outside fp32's normal range for an fp64 one.
         (bits,) = struct.unpack("<i", struct.pack("<f", number))
-        return self.name(f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)")
+        return self._result(f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)")
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> str:
+        if op == "sqrt" and not self._nvidia:
+            return self._lifted_sqrt(*operands)
         names = [operand.handle for operand in operands]
-        return self.name(self._templates[op].format(*names, type=TYPES[dtype]))
+        return self._result(self._templates[op].format(*names, type=TYPES[dtype]))
+
+    def _lifted_sqrt(self, value: Symbol) -> str:
+        """On ROCm, Triton 3.5 takes the root of a subnormal for NaN. Scaling it first is exact."""
+        tiny = value < 2.0**-64
+        lifted = value * tiny.where(2.0**64, 1.0)
+        root = Symbol(self, self._result(_TEMPLATES["sqrt"].format(lifted.handle)), value.dtype)
+        return str((root * tiny.where(2.0**-32, 1.0)).handle)

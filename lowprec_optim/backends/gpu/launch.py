@@ -2,9 +2,9 @@
 
 import linecache
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,17 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...formats.base import Extent
 from ...transaction import Work
 from ..program import Batch, Program
 from ..table import Table
 from . import kernel, self_test
+from .schedule import Schedule, addresses
+from .tiles import THREADS
 
 
 def options(warp_size: int) -> dict[str, Any]:
     return {
-        "num_warps": kernel.THREADS // warp_size,
+        "num_warps": THREADS // warp_size,
         "enable_fp_fusion": False,  # So that a rule rounds alike in all of its kernels.
         "sanitize_overflow": False,  # The dither counts on integers that wrap around.
     }
@@ -57,15 +58,21 @@ class TritonLaunch:
             torch.cuda.get_device_properties(batch.device).warp_size if on_gpu else 32
         )
         self.table = Table(batch)
-        self._first_chunks, chunk_jobs = self.table.chunks(kernel.CHUNK)
-        self._chunk_jobs = chunk_jobs.astype(np.int32)
-        self._apart = self.table.weights_overlap()
+        self._scheduled: tuple[Schedule, list[Tensor], list[Tensor]] | None = None
+        """The schedule, its arrays on the device, and room for the shifts."""
 
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self._device.type == "cpu":
-            return tensor
-        return tensor.pin_memory().to(self._device, non_blocking=True)
+    def _upload(self, arrays: list[NDArray[Any]]) -> list[Tensor]:
+        """Arrays as int32 vectors on the device, in one transfer."""
+        parts = [array.reshape(-1).view(np.int32) for array in arrays]
+        tensor = torch.from_numpy(np.concatenate(parts))
+        if self._device.type != "cpu":
+            tensor = tensor.pin_memory().to(self._device, non_blocking=True)
+        return list(tensor.split_with_sizes(list(map(len, parts))))
+
+    def _scratch(
+        self, make: Callable[..., Tensor], dtype: torch.dtype, *sizes: int
+    ) -> list[Tensor]:
+        return list(make(sum(sizes), dtype=dtype, device=self._device).split_with_sizes(sizes))
 
     def _launch(self, name: str, first: int, stop: int) -> Work:
         # The interpreter computes with numpy, which would warn of what IEEE defines.
@@ -73,44 +80,30 @@ class TritonLaunch:
         context: AbstractContextManager[Any] = (
             np.errstate(all="ignore") if interpreted else torch.cuda.device(self._device)
         )
-        if stop > first:
-            with context:
-                self._kernels[name][(int(stop - first),)](
-                    *self._arguments, int(first), **self._options
-                )
+        with context:
+            self._kernels[name][(stop - first,)](*self._arguments, first, **self._options)
         return []
 
-    def _edges(self) -> NDArray[np.int32]:
-        """The last chunk of each job that ends inside a tile, and all of a misaligned one's."""
-        table = self.table
-        places = [table.columns[key] for key in table.program.keys(Extent.ELEMENT)]
-        misaligned = np.asarray((table.rows[:, places] % 16).any(axis=1))
-        edges = misaligned[self._chunk_jobs]
-        edges[self._first_chunks[1:][table.sizes % kernel.TILE > 0] - 1] = True
-        return np.flatnonzero(edges).astype(np.int32)
-
     def start(self) -> Work:
-        table, chunks, edges = self.table, len(self._chunk_jobs), self._edges()
+        table, scheduled = self.table, self._scheduled
         jobs, moments = len(table.rows), table.program.peak_count
-        peaks = torch.zeros(jobs * moments, dtype=torch.int32, device=self._device)
+        if scheduled and np.array_equal(scheduled[0].addresses, addresses(table)):
+            schedule, arrays, shifts = scheduled
+            rows, settings = self._upload([table.rows, table.settings])
+        else:
+            schedule = Schedule(table)
+            rows, settings, *arrays = self._upload([table.rows, table.settings, *schedule.arrays])
+            tiles = schedule.chunks * kernel.TILES_PER_CHUNK if table.program.rescaled else 1
+            shifts = self._scratch(torch.empty, torch.int8, jobs * moments, tiles * moments)
+            self._scheduled = schedule, arrays, shifts
+        claims = schedule.chunks * len(kernel.KERNELS)
+        peaks, taken = self._scratch(torch.zeros, torch.int32, jobs * moments, claims)
         self.peaks = peaks.view(torch.float32)
-        arrays: list[Any] = [table.rows, table.settings, self._chunk_jobs, self._first_chunks]
-        self._arguments = [
-            *map(self._upload, arrays),
-            peaks,
-            peaks.new_zeros(chunks, len(kernel.KERNELS)),
-            torch.empty_like(peaks, dtype=torch.int8),
-            peaks.new_empty(chunks * kernel.TILES_PER_CHUNK * moments, dtype=torch.int8),
-            self._upload(np.append(edges, np.int32(0))),  # Never empty.
-        ]
-        bounds = self._first_chunks if self._apart else np.array([0, chunks])
-        spans = zip(pairwise(bounds), pairwise(np.searchsorted(edges, bounds)), strict=True)
-        return [
-            partial(self._launch, name, *span)
-            for both in spans
-            for name, span in zip(("update", "update_edges"), both, strict=True)
-        ]
+        self._arguments = [rows.view(torch.int64), settings, *arrays, peaks, taken, *shifts]
+        self._rescales = schedule.chunks if table.program.rescaled else jobs
+        return [partial(self._launch, *each) for each in schedule.launches]
 
     def finish(self) -> Work:
-        chunks = len(self._chunk_jobs) * self.table.program.has_scales
-        return [partial(self._launch, "rescale", 0, chunks)]
+        if not self.table.program.has_scales:
+            return []
+        return [partial(self._launch, "rescale", 0, self._rescales)]

@@ -1,6 +1,8 @@
 """Trying a kernel out against the `torch` backend, before it touches anyone's state."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,51 +14,87 @@ from ...formats.stored import Stored
 from ...transaction import Transaction
 from ..program import WEIGHT, Batch, Job, Launch, Program
 from ..torch_ops import TorchLaunch
-from .kernel import TILE
+from .kernel import CHUNK
 
 
-def _job(program: Program, device: torch.device, size: int, offset: int) -> Job:
-    """Made without random numbers. An offset misaligns it."""
+class _Sample(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    last_grads: tuple[float, ...] = ()
+    misaligned: tuple[str, ...] = ()
+    size: float = 1.0
+    """A factor for all of its values."""
+
+
+# A gradient of 1000 is far above the moments, so that the other tiles have to be re-encoded.
+_SAMPLES = (
+    _Sample("several chunks and a new scale", (CHUNK + 37,), (1000,)),
+    _Sample("NaN and inf", (3, 136), (math.nan, math.inf, 0, -math.inf), misaligned=(GRAD,)),
+    _Sample("a misaligned weight", (3, 141), (math.nan, 1000), misaligned=(WEIGHT,)),
+)
+_SUBNORMAL = _Sample("subnormal squares", (72,), size=1e-19)
+
+
+def _job(program: Program, device: torch.device, sample: _Sample) -> Job:
+    """Made without random numbers."""
 
     def wave(rate: float, height: float) -> Tensor:
-        values = torch.arange(size, dtype=torch.float32, device="cpu").mul(rate).sin()
-        return height * (values + 1.5)
+        places = torch.arange(math.prod(sample.shape), dtype=torch.float32, device="cpu")
+        return (height * (places.mul(rate).sin() + 1.5)).view(sample.shape)
 
-    tensors = {key: wave(0.7, -0.01) for key, _ in program.inputs}
-    tensors |= {WEIGHT: wave(0.3, 0.01), LOW: wave(0.5, 40)}
-    tensors[GRAD][-1] = 1000  # Far above the moments, so that tiles have to move.
-    for fmt in program.layout.formats:
-        stored = Stored.of_floats(fmt.buffer, wave(1.1, 0.25)).convert(fmt)
-        tensors |= {**stored.tensors, fmt.scale_key: torch.tensor([stored.scale], device="cpu")}
+    tensors = {key: wave(0.7, -0.01 * sample.size) for key, _ in program.inputs}
+    tensors |= {WEIGHT: wave(0.3, 0.01 * sample.size), LOW: wave(0.5, 40)}
+    for place, value in enumerate(sample.last_grads):
+        tensors[GRAD].view(-1)[-1 - place] = value
+    for fmt in program.layout.in_order:
+        values = wave(1.1, 0.25 * (sample.size**2 / 100 if fmt.buffer.squared else sample.size))
+        stored = Stored.of_floats(fmt.buffer, values).convert(fmt, tensors)
+        scale = torch.tensor(stored.scale, dtype=torch.float32, device="cpu")
+        tensors |= {**stored.tensors, fmt.scale_key: scale}
     placed = {}
     for key, (dtype, extent) in program.tensors.items():
-        padded = torch.cat([tensors[key][:offset], tensors[key]]).to(dtype).to(device)
-        placed[key] = padded[0] if extent is Extent.TENSOR else padded[offset:]
+        tensor, offset = tensors[key], int(key in sample.misaligned)
+        if extent is Extent.TENSOR and tensor.ndim:  # A factor, or a whole-tensor stage's result.
+            tensor = tensor.new_full((), 0.75)
+        memory = torch.empty(offset + tensor.numel(), dtype=dtype, device=device)
+        placed[key] = memory[offset:].view(tensor.shape).copy_(tensor)
     return Job(placed, 5, tuple(0.9 - 0.1 * (i % 8) for i in range(len(program.form.coefficients))))
 
 
-def _results(program: Program, job: Job) -> list[tuple[Tensor, float]]:
-    """What a step wrote, each with the spacing of its format."""
+def _results(program: Program, job: Job) -> Iterator[tuple[Tensor, float, int]]:
+    """What a step wrote, with the spacing of its format and how many values may be further off."""
     tensors = {key: tensor.cpu() for key, tensor in job.tensors.items()}
-    results = [(tensors[WEIGHT].float(), torch.finfo(program.weight_dtype).eps)]
+    yield tensors[WEIGHT], torch.finfo(program.weight_dtype).eps, 0
     if LOW in tensors:
-        results.append((weights.widen(tensors[WEIGHT], tensors[LOW]), 2.0**-15))
+        yield weights.widen(tensors[WEIGHT], tensors[LOW]), 2.0**-15, 0
     for fmt in program.layout.formats:
-        results.append((fmt.decode(tensors, torch.float32), fmt.resolution))
-        results.append((tensors[fmt.scale_key], 0.0))
-    return results
+        stored = Stored(fmt, tensors, float(tensors[fmt.scale_key]))
+        # A last bit can tip a code, and the step of a block's grid is not relative to the value.
+        yield stored.decode(torch.float64), fmt.resolution, 2 * fmt.blocked
+        yield tensors[fmt.scale_key], 0.0, 0
+
+
+def _agree(have: Tensor, want: Tensor, spacing: float, outliers: int) -> bool:
+    least = 1e-5 * float(want.abs().nan_to_num(0, 0, 0).median())
+    close = torch.isclose(have, want, rtol=3 * spacing + 1e-5, atol=least, equal_nan=True)
+    finite = have.isfinite() & want.isfinite()
+    return bool((close | finite).all()) and int((~close).sum()) <= outliers
 
 
 @torch.no_grad()
 def compare(make: Callable[[Batch], Launch], program: Program, device: torch.device) -> None:
     """Raise if a launch disagrees with tensor operations on the CPU by more than rounding."""
-    cpu, shapes = torch.device("cpu"), ((TILE + 37, 0), (61, 1))
-    tried, expected = ([_job(program, d, *shape) for shape in shapes] for d in (device, cpu))
+    cpu = torch.device("cpu")
+    # After `torch.set_flush_denormal(True)`, the CPU is no reference for subnormals.
+    flushes = not torch.tensor(1e-20, dtype=torch.float32, device=cpu).square()
+    samples = _SAMPLES if flushes else (*_SAMPLES, _SUBNORMAL)
+    tried, expected = ([_job(program, d, sample) for sample in samples] for d in (device, cpu))
     launches = [TorchLaunch(Batch(program, cpu, [job])) for job in expected]
     for launch in (make(Batch(program, device, tried)), *launches):
         Transaction([launch.start], launch.finish).finish()
-    for jobs in zip(tried, expected, strict=True):
-        for (have, spacing), (want, _) in zip(*(_results(program, j) for j in jobs), strict=True):
-            least = 1e-5 * float(want.abs().median())
-            if not torch.allclose(have, want, rtol=3 * spacing + 1e-5, atol=least):
-                raise RuntimeError("its kernel disagreed with the 'torch' backend in a self-test")
+    for sample, *jobs in zip(samples, tried, expected, strict=True):
+        for (have, *_), reference in zip(*(_results(program, job) for job in jobs), strict=True):
+            if not _agree(have, *reference):
+                raise RuntimeError(
+                    f"its kernel disagreed with the 'torch' backend in a self-test of {sample.name}"
+                )
