@@ -6,23 +6,26 @@ Traced once into XLA's builder, they are recorded as one.
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch_xla import runtime
 from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op, mkop
 
-from ..formats import dither, piecewise
+from ..formats import blocks, dither
+from ..formats.base import Extent
 from ..formats.bits import finite_size, from_bits, to_bits
-from ..formats.piecewise import Piece
+from ..formats.blocks import BLOCK
 from ..tensors import xla
 from ..transaction import Work, Write
 from .program import WEIGHT, Batch, Program
 from .tracing import Symbol
 
 _OPS = {"shr": "ShifRight", "where": "Select"}  # torch_xla spells it so.
+_FOLDS, _LEAST_FOLDED = 8, 256
 
 
 class _Emitter:
@@ -48,24 +51,71 @@ class _Emitter:
 
     def largest(self, sizes: Any) -> Any:
         bits: Any = to_bits(sizes)
-        op = bits.handle.reshape([math.prod(bits.handle.shape().sizes)])
+        op = bits.handle
+        if runtime.device_type() == "CPU" and not runtime.is_spmd():
+            op = _folded(op)
         return from_bits(self.symbol(op.reduce_all(self.constant(0, torch.int32), Op.max)))
 
 
-class _Step:
-    """The `Ops` of one computation."""
+def _folded(op: Any) -> Any:
+    """The maximum of some slices that cover `op`.
 
-    def __init__(self, program: Program, offsets: Any, operands: Any) -> None:
-        self.e = _Emitter(offsets.builder())
-        self.tensors = dict(zip(program.tensors, map(self.e.symbol, operands), strict=True))
-        self._walk = dither.walk(self.e.symbol(xla.build_indices(self.tensors[WEIGHT].handle)))
+    XLA's CPU compiler writes all of a reduction's operand to memory, but it fuses this.
+    """
+    sizes = list(op.shape().sizes)
+    if (longest := max(sizes, default=0)) < _LEAST_FOLDED:
+        return op
+    dim, width = sizes.index(longest), -(-longest // _FOLDS)
+    starts = (min(fold * width, longest - width) for fold in range(_FOLDS))
+    return reduce(Op.max, (op.slice_in_dim(start, start + width, dim) for start in starts))
+
+
+def _in_blocks(op: Any) -> Any:
+    """[row, block, element]. A short block is filled with copies of its last element."""
+    count, length = blocks.rows(op.shape().sizes)
+    op = op.reshape([count, length])
+    if missing := -length % BLOCK:
+        last = op.slice_in_dim(length - 1, length, 1).broadcast_in_dim([count, missing], [0, 1])
+        op = Op.concat_in_dim([op, last], 1)
+    return op.reshape([count, blocks.per_row(length), BLOCK])
+
+
+class _Step:
+    """The `Ops` of one computation. No dimension is merged with the first, which SPMD would pay
+    for with an all-gather.
+    """
+
+    def __init__(self, program: Program, offsets: Any, operands: dict[str, Any]) -> None:
+        self.e, self._program, self._operands = _Emitter(offsets.builder()), program, operands
+        self._count, self._length = blocks.rows(operands[WEIGHT].shape().sizes)
+        self.tensors = {key: self._load(key, op) for key, op in operands.items()}
+        like, stride = operands[WEIGHT], None
+        if program.layout.blocked:
+            stride = blocks.per_row(self._length) * BLOCK
+            like = like.reshape([self._count, self._length])
+        self._walk = dither.walk(self._load(WEIGHT, xla.build_indices(like, stride)))
         self._offsets = self.e.unpack(offsets)
+
+    def _load(self, key: str, op: Any) -> Any:
+        extent = self._program.tensors[key].extent
+        if extent is Extent.BLOCK:
+            op = op.reshape([self._count, blocks.per_row(self._length), 1])
+        elif extent is Extent.ELEMENT and self._program.layout.blocked:
+            op = _in_blocks(op)
+        return self.e.symbol(op)
+
+    def stored(self, key: str, result: Any) -> Any:
+        op = result.handle
+        if self._program.tensors[key].extent is Extent.ELEMENT and self._program.layout.blocked:
+            op = op.reshape([self._count, blocks.per_row(self._length) * BLOCK])
+            op = op.slice_in_dim(0, self._length, 1)
+        return op.reshape(self._operands[key].shape().sizes)
 
     def phase(self, stream: int) -> Any:
         return self._walk + self._offsets[stream]
 
     def _reduce(self, sizes: Any, start: float, combine: Any) -> Any:
-        op = sizes.handle.reduce(self.e.constant(start, torch.float32), combine, [1])
+        op = sizes.handle.reduce(self.e.constant(start, torch.float32), combine, [2])
         return self.e.symbol(op.reshape([*op.shape().sizes, 1]))
 
     def block_max(self, sizes: Tensor) -> Any:
@@ -81,11 +131,11 @@ class _Step:
 
 def _build(program: Program, coefficients: Any, offsets: Any, *operands: Any) -> Any:
     """The new contents of `program.written`."""
-    step = _Step(program, offsets, operands)
+    step = _Step(program, offsets, dict(zip(reversed(program.tensors), operands, strict=True)))
     update = program.advance(step.tensors, step.e.unpack(coefficients))
     results: dict[str, Any] = program.encode(update, step.tensors, step)
     one = step.e.symbol(step.e.constant(1.0, torch.float32))
-    return Op.tuple([results.get(key, one).handle for key in program.written])
+    return Op.tuple([step.stored(key, results.get(key, one)) for key in program.written])
 
 
 @cache
@@ -105,17 +155,17 @@ class XlaLaunch:
 
     def start(self) -> Work:
         program, device, (job,), _, send = self._batch
-        # XLA takes a tensor as one piece. An empty one has none, but still has scales.
-        whole = Piece(0, job.tensors, program.tensors)
-        piece = next(piecewise.split(job.tensors, program.tensors), whole)
+        # XLA pairs a graph's outputs with its inputs of the same size in order, and copies those
+        # that it pairs wrongly. It lists a call's operands last first. It lists outputs by age,
+        # which `alias_copy` renews and `copy_` does not.
         results = _computation(program)(
             send(job.coefficients, torch.float32, device),
             send(dither.offsets(job.step), torch.int32, device),
-            *map(piece.loaded, program.tensors),
+            *map(job.tensors.__getitem__, reversed(program.tensors)),
         )
         results = results if len(program.written) > 1 else [results]
         return [
-            Write(job.tensors[key].copy_, piece.shaped(key, result).reshape(job.tensors[key].shape))
+            Write(torch.alias_copy, result, out=job.tensors[key])
             for key, result in zip(program.written, results, strict=True)
         ]
 

@@ -19,10 +19,32 @@ def copyable(tensor: Tensor) -> Tensor:
     return tensor.cpu() if on_xla(tensor) else tensor
 
 
+@cache
+def _require_fp32(device: torch.device) -> None:
+    builder = importlib.import_module("torch_xla.core.xla_builder")
+    if builder.tensor_shape(torch.zeros(2, dtype=torch.float32, device=device)).dtype != "f32":
+        raise RuntimeError(
+            "XLA_USE_BF16=1 or XLA_DOWNCAST_BF16=1 has made every fp32 tensor bf16, which would "
+            "round beta2 to 1. Start the process without it, and use model.bfloat16() or "
+            "torch.autocast('xla'). accelerate sets it for mixed_precision='bf16' on a TPU, and "
+            "Trainer for bf16=True: leave those off."
+        )
+
+
+def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
+    """Under SPMD, give a new tensor the sharding of a model of its rank. Returns it."""
+    if on_xla(model) and tensor.ndim == model.ndim:
+        api = importlib.import_module("torch_xla")._XLAC
+        if "devices" in api._get_xla_sharding_spec(model):  # Neither absent nor replicated.
+            api._xla_mark_sharding(tensor, api._get_xla_op_sharding(model))
+    return tensor
+
+
 def as_data(value: Tensor, device: torch.device) -> Tensor:
-    """`value.to(device)`, which on XLA would compile a lone 0 or 1 into the graph."""
+    """Like `value.to(device)`, which on XLA would compile a 0-dim 0 or 1 into the graph."""
     if device.type != "xla":
         return value.to(device)
+    _require_fp32(device)
     model = importlib.import_module("torch_xla.core.xla_model")
     sent: list[Tensor] = model.send_cpu_data_to_device([value], device)
     return sent[0]
@@ -51,10 +73,16 @@ def bitcast(value: Tensor, dtype: torch.dtype) -> Tensor:
     return _operation(_bitcast)(value, source=source, target=target)
 
 
-def build_indices(like: Any) -> Any:
-    sizes = like.shape().sizes
-    shape = type(like.shape()).create("s32", [math.prod(sizes)])
-    return type(like).iota(like.builder(), shape, 0).reshape(sizes)
+def build_indices(like: Any, row_stride: int | None = None) -> Any:
+    """One iota for each dimension, which SPMD can shard in any way."""
+    op, builder, sizes = type(like), like.builder(), like.shape().sizes
+    shape, total = type(like.shape()).create("s32", sizes), op.zero(builder, "s32")
+    for dim in range(len(sizes)):
+        stride = row_stride if row_stride and dim == 0 else math.prod(sizes[dim + 1 :])
+        total += op.iota(builder, shape, dim) * op.scalar(
+            builder, (stride + 2**31) % 2**32 - 2**31, "s32"
+        )
+    return total
 
 
 def indices(like: Tensor) -> Tensor:

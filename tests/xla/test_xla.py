@@ -8,7 +8,20 @@ import torch
 import lowprec_optim as lp
 
 from ..family import every_optimizer
-from ..helpers import Target, assert_same, error, flat, on_cpu, params_of, randn, train, weights
+from ..helpers import (
+    Target,
+    assert_same,
+    error,
+    flat,
+    moments,
+    on_cpu,
+    params_of,
+    randn,
+    run_python,
+    step,
+    train,
+    weights,
+)
 
 torch_xla = pytest.importorskip("torch_xla")
 metrics = pytest.importorskip("torch_xla.debug.metrics")
@@ -90,6 +103,54 @@ def test_results_agree_with_the_cpu(case):
     assert error(weights(ours) - start, weights(reference) - start) < (
         case.movement if case.name == "Muon" else 2**-10
     )
+
+
+@every_optimizer
+def test_int8_agrees_with_the_cpu_and_resumes_exactly(case, tmp_path):
+    shapes = [(33, 141), (16, 256) if case.name == "Muon" else (4, 3, 512)]
+    case = case._replace(shapes=shapes)
+    ours = train(case.build(XLA, moment_dtype="int8"), 3)
+    reference = train(case.build(Target("torch", "cpu"), moment_dtype="int8"), 3)
+    assert all(1 in {t.element_size() for t in state.values()} for state in ours.state.values())
+    start = flat(randn(shapes))
+    assert error(weights(ours) - start, weights(reference) - start) < (
+        case.movement if case.name == "Muon" else 2**-10
+    )
+    lp.save(ours, tmp_path / "f")
+    resumed = XLA.build(case.cls, [p.detach().cpu() for p in params_of(ours)])
+    lp.load(resumed, tmp_path / "f")
+    metrics.clear_all()
+    assert_same(train(resumed, 2, first=4), train(ours, 2, first=4))
+    assert not [name for name in metrics.counter_names() if "aten::" in name]
+
+
+@pytest.mark.parametrize("place", [0, 37, 38, 299])
+def test_the_scale_follows_a_peak_anywhere(place):
+    opt = XLA.build(lp.SGD, [torch.zeros(2, 300)], momentum=0.5, moment_dtype="fp16")
+    grad = torch.ones(2, 300)
+    grad[1, place] = 2.0**20
+    step(opt, [grad])
+    assert torch.equal(moments(opt)["moment1"], grad)
+
+
+def test_spmd_gathers_nothing_and_loads_into_shards(tmp_path):
+    result = run_python("import tests.xla.spmd", tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("variable", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
+def test_fp32_that_is_really_bf16_is_refused(variable):
+    code = """
+        import pytest, torch, lowprec_optim as lp
+        from tests.helpers import Target, train, weights
+        for cls in (lp.AdamW, lp.SGD):
+            opt = Target("auto", "xla").build(cls, [torch.ones(9)], lr=0.5)
+            with pytest.raises(RuntimeError, match="XLA_USE_BF16.*model.bfloat16"):
+                train(opt, 1)
+            assert not opt.state and (weights(opt) == 1).all()
+    """
+    result = run_python(code, **{variable: "1"})
+    assert result.returncode == 0, result.stderr
 
 
 def test_state_dict_fetches_all_scales_in_one_transfer():
