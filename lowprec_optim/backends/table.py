@@ -1,5 +1,6 @@
 """The tables through which one launch of a fused kernel reaches many tensors."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -53,12 +54,15 @@ class Table:
         """Set what changes with each step: some columns, and the settings."""
         for key, values in cells.items():
             self.rows[:, self.columns[key]] = values
-        if not self.rows[self.sizes > 0, : self.columns[SIZE]].all():
+        # Only an empty tensor may have no address. Counting first is the quicker test.
+        addresses = self.rows[:, : self.columns[SIZE]]
+        if np.count_nonzero(addresses) < addresses.size and not addresses[self.sizes > 0].all():
             raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
-        offsets = np.array([dither.offsets(step) for step, _ in settings], dtype=np.int32)
-        with np.errstate(over="ignore"):
-            numbers = np.array([numbers for _, numbers in settings], dtype=np.float32)
-        self.settings = np.hstack([offsets, numbers.view(np.int32)])
+        packed = bytearray()
+        for step, numbers in settings:
+            packed += array("i", dither.offsets(step))
+            packed += array("f", numbers)
+        self.settings = np.frombuffer(packed, dtype=np.int32)
 
     def chunk_counts(self, size: int) -> NDArray[np.int64]:
         """How many chunks each job is cut into. An empty job gets one, which writes its scales."""
