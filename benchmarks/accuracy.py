@@ -1,46 +1,115 @@
 """The error of Adam's update against fp64, on recorded gradients."""
 
+import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 
-from .peers import ADAMW, OURS, PlainScheme, print_table, record
+from examples.language import loss_of
 
-TRACES = Path(__file__).parent.parent / "tests/data/distilgpt2_gradients.safetensors"
+from . import tasks
+from .peers import (
+    ADAMW,
+    BNB,
+    INT8,
+    OURS,
+    RESULTS,
+    TORCHAO,
+    Factory,
+    PlainScheme,
+    print_table,
+    record,
+)
+
+DATA = Path(__file__).parent.parent / "tests/data"
+STEPS, ELEMENTS, RUN = 150, 4096, 256
 CONTENDERS = {
-    "ours fp16": (ADAMW[OURS], torch.float32),
-    "ours bf16": (ADAMW["ours bf16"], torch.float32),
+    **{name: (ADAMW[name], torch.float32) for name in (OURS, "ours bf16", INT8, BNB, TORCHAO)},
     "Paddle's plain scheme": (PlainScheme, torch.float32),
     "torch, all in bf16": (torch.optim.AdamW, torch.bfloat16),
 }
 
+Traces = dict[str, Tensor]
+"""For each tensor, gradients as [step, row, neighbours in that row]."""
 
-def updates(make: type[torch.optim.Optimizer], grads: torch.Tensor) -> torch.Tensor:
-    """The last 100 updates."""
+
+def distilgpt2() -> Traces:
+    traces = load_file(DATA / "distilgpt2_runs.safetensors")
+    return {name: trace.view(STEPS, -1, RUN) for name, trace in traces.items()}
+
+
+def recorded(make: Callable[[int], tasks.Task], lr: float, *names: str) -> Traces:
+    """Train with torch's AdamW, and keep the gradients of some rows that are chosen at random."""
+    file = RESULTS / f"gradients-{make.__name__}.safetensors"
+    if not file.exists():
+        torch.manual_seed(0)
+        task = make(0)
+        opt = torch.optim.AdamW(task.model.parameters(), lr=lr, fused=True)
+        params = {name: task.model.get_parameter(name) for name in names}
+        rows = {n: torch.randperm(len(p))[: ELEMENTS // len(p[0, :RUN])] for n, p in params.items()}
+        grads: dict[str, list[Tensor]] = {name: [] for name in names}
+        for step in range(STEPS):
+            loss_of(task.model, task.batch(step)).backward()
+            for name, param in params.items():
+                grads[name].append(param.grad[rows[name], :RUN])
+            opt.step()
+            opt.zero_grad()
+        RESULTS.mkdir(exist_ok=True)
+        save_file({name: torch.stack(each) for name, each in grads.items()}, file)
+    return load_file(file)
+
+
+_T5 = "decoder.block.2.layer.2.DenseReluDense.wi", "encoder.block.3.layer.0.SelfAttention.o"
+_WORDS = "blocks.1.down", "blocks.0.qkv", "tokens", "head"
+MODELS: dict[str, Callable[[], Traces]] = {
+    "distilgpt2": distilgpt2,
+    "t5-small": partial(recorded, tasks.t5_small, 3e-4, *(f"{n}.weight" for n in (*_T5, "shared"))),
+    "word-model": partial(recorded, tasks.word_model, 3e-3, *(f"{n}.weight" for n in _WORDS)),
+}
+
+
+def updates(make: Factory, grads: Tensor) -> Tensor:
+    """The last 100 updates, in learning rates."""
     p = torch.zeros_like(grads[0])
     opt, history = make([p], lr=1.0, weight_decay=0.0), []
-    for p.grad in grads:
+    for number, p.grad in enumerate(grads):
         p.zero_()
         opt.step()
-        history.append(p.double().clone())
-    return torch.stack(history[-100:])
+        if number >= len(grads) - 100:
+            history.append(p.double().clone())
+    return torch.stack(history)
+
+
+def measure(trace: Tensor, contenders: list[str], amsgrad: bool) -> dict[str, dict[str, float]]:
+    torch.manual_seed(0)
+    grads = trace[torch.cat([torch.arange(STEPS), *(torch.randperm(STEPS) for _ in range(19))])]
+    settings, results = {"amsgrad": True} if amsgrad else {}, {}
+    exact = updates(partial(torch.optim.AdamW, **settings), grads.double())
+    for name in contenders:
+        make, dtype = CONTENDERS[name]
+        found = updates(partial(make, **settings), grads.to(dtype))
+        error, largest = (found - exact).norm() / exact.norm(), (found - exact).abs().max()
+        results[name] = {"error": float(error), "largest": float(largest)}
+    return results
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    order = torch.cat([torch.arange(150), *(torch.randperm(150) for _ in range(19))])
-    results: dict[str, dict[str, float]] = {name: {} for name in CONTENDERS}
-    for tensor, trace in (traces := load_file(TRACES)).items():
-        exact = updates(torch.optim.AdamW, trace[order].double())
-        for name, (make, dtype) in CONTENDERS.items():
-            error = updates(make, trace[order].to(dtype)) - exact
-            results[name][tensor] = float(error.norm() / exact.norm())
-    print_table(
-        ("", *traces),
-        [(name, *(f"{e:.2g}" for e in row.values())) for name, row in results.items()],
-    )
-    record("accuracy", results, torch.device("cpu"))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", default="", help="the contenders whose names begin so")
+    parser.add_argument("--amsgrad", action="store_true", help="bitsandbytes has none")
+    args = parser.parse_args()
+    names = [n for n in CONTENDERS if n.startswith(args.only) and not (args.amsgrad and n == BNB)]
+    for model in args.models:
+        results = {key: measure(t, names, args.amsgrad) for key, t in MODELS[model]().items()}
+        cell = "{error:.2g} ({largest:.2g})".format_map
+        rows = [(name, *(cell(each[name]) for each in results.values())) for name in names]
+        print_table((model, *(key.removesuffix(".weight") for key in results)), rows)
+        record(f"accuracy-{model}", results, torch.device("cpu"))
 
 
 if __name__ == "__main__":

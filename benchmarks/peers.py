@@ -34,16 +34,17 @@ class PlainScheme(torch.optim.AdamW):
                     moment.copy_(moment.mul_(32752 / peak).half()).div_(32752 / peak)
 
 
-OURS = "ours fp16"
-FUSED = "torch fused"
+OURS, INT8 = "ours fp16", "ours int8"
+FUSED, BNB, TORCHAO = "torch fused", "bitsandbytes 8-bit", "torchao 8-bit"
 ADAMW: dict[str, Factory] = {
     OURS: partial(lp.AdamW, moment_dtype="fp16"),
     "ours bf16": partial(lp.AdamW, moment_dtype="bf16"),
+    INT8: partial(lp.AdamW, moment_dtype="int8"),
     FUSED: partial(torch.optim.AdamW, fused=True),
     "torch default": torch.optim.AdamW,
     "torch foreach": partial(torch.optim.AdamW, foreach=True),
-    "bitsandbytes 8-bit": lazy("bitsandbytes.optim", "AdamW8bit"),
-    "torchao 8-bit": lazy("torchao.optim", "AdamW8bit"),
+    BNB: lazy("bitsandbytes.optim", "AdamW8bit"),
+    TORCHAO: lazy("torchao.optim", "AdamW8bit"),
     "torchao bf16 SR": lazy("torchao.optim", "_AdamW", bf16_stochastic_round=True),
     "optimi Kahan": lazy("optimi", "AdamW", kahan_sum=True),
     "DeepSpeed CPUAdam": lazy("deepspeed.ops.adam", "DeepSpeedCPUAdam"),

@@ -1,29 +1,58 @@
 """The training tasks of `make quality`."""
 
 import random
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from examples.batches import Collator
+from examples.batches import IGNORED_LABEL, Collator
 from examples.language import TinyLM, Windows, reference_manual
 
 Batch = dict[str, Tensor]
 COLLATE = Collator("cpu")
+RARE = 20
+"""A rare token occurs at most so often in the whole text."""
 
 
 class Task(NamedTuple):
     model: nn.Module
     batch: Callable[[int], Batch]
     held_out: list[Batch]
+    rare: Sequence[Batch] = ()
+    """The held-out batches again, with only the rare tokens to predict."""
 
 
-def language_model(seed: int) -> Task:
-    text = Windows(reference_manual().encode(), COLLATE)
-    return Task(TinyLM(), lambda step: text.training(step, seed), text.held_out(48))
+def _rare(tokens: Sequence[int], batches: list[Batch]) -> list[Batch]:
+    common = torch.tensor([token for token, count in Counter(tokens).items() if count > RARE])
+    labels = [batch["labels"] for batch in batches]
+    return [
+        {**batch, "labels": each.masked_fill(torch.isin(each, common), IGNORED_LABEL)}
+        for batch, each in zip(batches, labels, strict=True)
+    ]
+
+
+def language_model(seed: int, width: int = 96, batch_size: int = 8) -> Task:
+    text = Windows(reference_manual().encode(), COLLATE, batch_size)
+    held_out = Windows(text.tokens, COLLATE).held_out(48)
+    return Task(TinyLM(width), lambda step: text.training(step, seed), held_out)
+
+
+def small_language_model(seed: int) -> Task:
+    return language_model(seed, width=64, batch_size=4)
+
+
+def word_model(seed: int) -> Task:
+    """The small model over those of GPT-2's tokens that the text has, of which most are rare."""
+    ids, tokens = torch.tensor(_tokens("distilbert/distilgpt2")).unique(return_inverse=True)
+    text = Windows(tokens.tolist(), COLLATE, size=4)
+    model, held_out = TinyLM(64, len(ids)), Windows(text.tokens, COLLATE).held_out(24)
+    return Task(
+        model, lambda step: text.training(step, seed), held_out, _rare(text.tokens, held_out)
+    )
 
 
 class Classifier(nn.Module):
@@ -67,7 +96,8 @@ def distilgpt2(seed: int) -> Task:
     text = Windows(_tokens("distilbert/distilgpt2"), COLLATE, size=1)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=torch.float32)
     held_out = Windows(text.tokens, COLLATE, size=8).held_out(4)
-    return Task(model.train(), lambda step: text.training(step, seed), held_out)
+    rare = _rare(text.tokens, held_out)
+    return Task(model.train(), lambda step: text.training(step, seed), held_out, rare)
 
 
 def t5_small(seed: int) -> Task:

@@ -36,11 +36,11 @@ class Block(nn.Module):
 class TinyLM(nn.Module):
     """A two-layer transformer over bytes, called as a Hugging Face model is."""
 
-    def __init__(self, width: int = 96) -> None:
+    def __init__(self, width: int = 96, vocabulary: int = 256) -> None:
         super().__init__()
-        self.tokens, self.places = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(CONTEXT, width)
         self.blocks = nn.Sequential(Block(width), Block(width))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
         for table in (self.tokens, self.places):
             nn.init.normal_(table.weight, std=0.1)
 
