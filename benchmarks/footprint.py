@@ -1,5 +1,6 @@
 """What can be measured only in a new process: the first step, and peak memory."""
 
+import gc
 import json
 import os
 import subprocess
@@ -33,20 +34,18 @@ def _measure(
     name: str, shapes: list[tuple[int, ...]], dtype: str, device_name: str
 ) -> dict[str, float]:
     device = open_device(device_name)
-    family = {
-        f"{key} {side}": make
-        for key, pair in FAMILY.items()
-        for side, make in zip(("ours", "stock"), pair, strict=True)
-    }
-    make = (ADAMW | family)[name]
+    optimizer, _, side = name.partition(": ")
+    make = FAMILY[optimizer].sides()[side] if side else ADAMW[name]
     params = parameters(shapes, getattr(torch, dtype), device)
     opt = make(params, lr=1e-3)
-    start = time.perf_counter()
+    start, empty = time.perf_counter(), _resident("VmRSS")
     opt.step()
     wait_for(device)
     first = time.perf_counter() - start
     # The compiler is loaded now. The peak is that of a new optimizer's first three steps.
     del opt
+    gc.collect()
+    kept = _resident("VmRSS") - empty
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -57,13 +56,15 @@ def _measure(
     for _ in range(3):
         opt.step()
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
-    return {"first_step": first, "state": state_bytes(opt), "peak": peak - before}
+    return {"first_step": first, "state": state_bytes(opt), "peak": peak - before, "kept": kept}
 
 
 def measure(
     name: str, shapes: list[tuple[int, ...]], dtype: str, device: str, **variables: str
 ) -> dict[str, float]:
-    """Seconds for the first step, bytes of state, and peak bytes beyond weights and gradients."""
+    """Seconds for the first step; bytes of state, at the peak beyond weights and gradients, and
+    kept by the process once the optimizer is gone. `name` is of `ADAMW`, or as "Lion: stock".
+    """
     # A fixed threshold makes glibc return freed tensors, so that resident memory follows use.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", **variables}
     command = [sys.executable, "-m", __spec__.name, json.dumps([name, shapes, dtype, device])]

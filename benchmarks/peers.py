@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,7 +34,7 @@ class PlainScheme(torch.optim.AdamW):
                     moment.copy_(moment.mul_(32752 / peak).half()).div_(32752 / peak)
 
 
-OURS, INT8 = "ours fp16", "ours int8"
+OURS, INT8, STOCK = "ours fp16", "ours int8", "stock"
 FUSED, BNB, TORCHAO = "torch fused", "bitsandbytes 8-bit", "torchao 8-bit"
 ADAMW: dict[str, Factory] = {
     OURS: partial(lp.AdamW, moment_dtype="fp16"),
@@ -52,10 +52,24 @@ ADAMW: dict[str, Factory] = {
 BF16_ONLY = ("torchao bf16 SR", "optimi Kahan")
 
 
-def _pair(name: str, module: str, **options: Any) -> tuple[Factory, Factory]:
-    """Ours with fp16 moments, and the class that it replaces."""
-    ours = partial(getattr(lp, name), moment_dtype="fp16", **options)
-    return ours, lazy(module, name, **options)
+class Pair(NamedTuple):
+    """One of our classes, and the one that it replaces."""
+
+    name: str
+    stock: Factory
+    options: dict[str, Any]
+
+    def sides(self) -> dict[str, Factory]:
+        ours = lazy("lowprec_optim", self.name, **self.options)
+        return {
+            OURS: partial(ours, moment_dtype="fp16"),
+            INT8: partial(ours, moment_dtype="int8"),
+            STOCK: partial(self.stock, **self.options),
+        }
+
+
+def _pair(name: str, module: str, **options: Any) -> Pair:
+    return Pair(name, lazy(module, name), options)
 
 
 _adafactor = partial(_pair, "Adafactor", "transformers.optimization", relative_step=False)

@@ -1,7 +1,7 @@
 """The cost of sharding: `python benchmarks/sharded.py`.
 
-Times a step of lp.AdamW with fp16 moments and of torch's fused AdamW on the CPU, one thread a
-process: on FSDP2's shards over two ranks, and in one process on plain tensors of a shard's size.
+Times a step of lp.AdamW and of torch's fused AdamW on the CPU, one thread a process:
+on FSDP2's shards over two ranks, and in one process on plain tensors of a shard's size.
 """
 
 import argparse
@@ -25,11 +25,12 @@ RANKS = 2
 
 
 def step_times(params, steps, synchronize):
-    """Median milliseconds of our step and of torch's, taken in turns."""
+    """Median milliseconds of torch's step and of ours, taken in turns."""
     for param in params:
         param.grad = torch.empty_like(param).copy_(param.detach())
-    optimizers = [lp.AdamW(params, moment_dtype="fp16"), torch.optim.AdamW(params, fused=True)]
-    times = [[], []]
+    optimizers = [torch.optim.AdamW(params, fused=True)]
+    optimizers += [lp.AdamW(params, moment_dtype=name) for name in ("fp16", "int8")]
+    times = [[] for _ in optimizers]
     for _ in range(3 + steps):
         for opt, record in zip(optimizers, times, strict=True):
             synchronize()
@@ -47,15 +48,16 @@ def measure(rank, args, store):
     layers = [nn.TransformerEncoderLayer(args.width, 1, 4 * args.width) for _ in range(args.layers)]
     model = fully_shard(nn.Sequential(*layers), mesh=init_device_mesh("cpu", (RANKS,)))
     params = list(model.parameters())
-    rows = {"two ranks": step_times(params, args.steps, dist.barrier)}
+    rows = {"FSDP2 on two ranks": step_times(params, args.steps, dist.barrier)}
     if rank == 0:
         plain = [nn.Parameter(param.to_local().detach().clone()) for param in params]
         rows["one process"] = step_times(plain, args.steps, lambda: None)
-        print(f"{len(params)} tensors, {sum(p.numel() for p in plain) / 1e6:.1f}M elements a rank")
-        for name, (ours, stock) in rows.items():
-            print(f"{name:12} lp {ours:7.2f} ms  torch {stock:7.2f} ms  ratio {ours / stock:.3f}")
-        sharded, single = (ours / stock for ours, stock in rows.values())
-        print(f"Sharding changes the ratio by {sharded / single - 1:+.1%} (goal: under +10%).")
+        count = sum(p.numel() for p in plain) / 1e6
+        print(f"| {count:.1f}M elements a rank | torch fused | ours fp16 | ours int8 |")
+        print("| --- | --- | --- | --- |")
+        for name, (stock, *ours) in rows.items():
+            cells = (f"{each:.1f}, {stock / each:.2f}x" for each in ours)
+            print(f"| {name} | {stock:.1f} | {' | '.join(cells)} |")
     dist.barrier()
     dist.destroy_process_group()
 

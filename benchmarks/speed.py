@@ -2,9 +2,10 @@
 
 import argparse
 import gc
+import itertools
 import os
+import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,79 +16,116 @@ import lowprec_optim as lp
 from examples.batches import DEVICES, open_device
 
 from . import footprint
-from .peers import ADAMW, BF16_ONLY, FAMILY, FUSED, OURS, RESULTS, print_table, record
+from .peers import (
+    ADAMW,
+    BF16_ONLY,
+    BNB,
+    FAMILY,
+    FUSED,
+    INT8,
+    OURS,
+    RESULTS,
+    STOCK,
+    TORCHAO,
+    print_table,
+    record,
+)
 from .streaming import streaming
-from .workloads import WIDE, WORKLOADS, alternate, parameters
+from .workloads import WIDE, WORKLOADS, Timing, alternate, parameters
 
-STREAM = "streaming only"
+STREAM, CLIPPED = "streaming only", "`clip_grad_norm_`, torch fused"
 MATRICES = [(128, 7808)] * 32
 """32M parameters. Muon's slow bf16 products, and the peaks, are measured on four of them."""
-EIGHT_BIT = ("bitsandbytes 8-bit", "torchao 8-bit")
+WEIGHTS = {"fp32 weights": torch.float32, "bf16 weights": torch.bfloat16}
 
 
 def megabytes(count: float) -> str:
     return f"{count / 1e6:.1f}"
 
 
-def peers_for(work: str, dtype: torch.dtype, device: torch.device) -> list[str]:
-    """All peers run at 32M. Elsewhere the slow ones would take hours, or not fit."""
-    if work == "320M" or work == WIDE:
-        return [OURS, FUSED]
-    if work != "32M":
-        return [OURS, "ours bf16", FUSED, "torch default", "torch foreach"]
-    return [
-        name
-        for name in ADAMW
-        if (dtype == torch.bfloat16 or name not in BF16_ONLY)
-        and (dtype == torch.float32 or name not in EIGHT_BIT)
-        and (device.type == "cpu" or "CPU" not in name)
-    ]
+def _ratio(timings: dict[str, Timing], name: str, base: str) -> str:
+    """A contender's time, and its speed as a multiple of another's."""
+    if name not in timings or name == base:
+        return str(timings.get(name, ""))
+    speed = timings[base].median / timings[name].median
+    return f"{timings[name]}, {speed:.{2 if speed > 0.1 else 3}f}x"
+
+
+def _plain(results: dict[str, dict[str, Timing]]) -> dict[str, Any]:
+    return {key: {name: t._asdict() for name, t in row.items()} for key, row in results.items()}
 
 
 def steps(device: torch.device) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    for dtype in (torch.float32, torch.bfloat16):
+    results, names = {}, (FUSED, OURS, INT8, STREAM)
+    for weights, dtype in WEIGHTS.items():
         for work, shapes in WORKLOADS.items():
             params = parameters(shapes, dtype, device, wide=work == WIDE)
-            contenders: dict[str, Callable[[], object]] = {}
-            for name in peers_for(work, dtype, device):
-                try:
-                    step = ADAMW[name](params, lr=1e-3).step
-                    step()
-                    contenders[name] = step
-                except Exception as error:
-                    if name in (OURS, FUSED):
-                        raise
-                    print(f"{name} did not run: {error!r:.200}")
+            contenders = {name: ADAMW[name](params, lr=1e-3).step for name in names[:-1]}
             contenders[STREAM] = streaming(params)
-            timings = alternate(contenders, device, rounds=31)
-            title = f"{work}, {'fp32' if dtype == torch.float32 else 'bf16'} weights"
-            rows = [
-                (name, t, f"{t.median / timings[OURS].median:.2f}") for name, t in timings.items()
-            ]
-            print_table((title, "ms (quartiles)", "time / ours"), rows)
-            results[title] = {name: t._asdict() for name, t in timings.items()}
-            del params, contenders, step
+            rounds = 301 if len(shapes) < 10 and params[0].numel() < 10**6 else 31
+            results[f"{work}, {weights}"] = alternate(contenders, device, rounds, budget=1.5)
+            del params, contenders
             gc.collect()
+    rows = [(title, *(_ratio(row, n, FUSED) for n in names)) for title, row in results.items()]
+    print_table(("AdamW step", *names), rows)
     chart(results)
-    return results
+    return _plain(results)
 
 
-def chart(results: dict[str, Any]) -> None:
+def peers(device: torch.device) -> dict[str, Any]:
+    """Every AdamW that is installed."""
+    results = {}
+    for weights, dtype in WEIGHTS.items():
+        params, contenders = parameters(WORKLOADS["32M"], dtype, device), {}
+        for name, make in ADAMW.items():
+            if (name in BF16_ONLY and dtype != torch.bfloat16) or (
+                "CPU" in name and device.type != "cpu"
+            ):
+                continue
+            try:
+                contenders[name] = make(params, lr=1e-3).step
+            except ImportError as error:
+                print(f"{name} did not run: {error}", file=sys.stderr)
+        results[weights] = alternate(contenders, device, rounds=15, budget=1)
+    rows = [(name, *(_ratio(row, name, FUSED) for row in results.values())) for name in ADAMW]
+    print_table(("32M parameters", *results), [row for row in rows if any(row[1:])])
+    return _plain(results)
+
+
+def clipping(device: torch.device) -> dict[str, Any]:
+    results = {}
+    for work, weights in itertools.product(("GPT-2 small", "600 LoRA"), WEIGHTS):
+        params = parameters(WORKLOADS[work], WEIGHTS[weights], device)
+        stock = ADAMW[FUSED](params)
+
+        def clip_and_step(params: Any = params, stock: Any = stock) -> None:
+            # Each call scales the gradients, and takes as long whether or not they need it.
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+            stock.step()
+
+        ours = {name: ADAMW[name](params, max_grad_norm=0.5).step for name in (OURS, INT8)}
+        results[f"{work}, {weights}"] = alternate({CLIPPED: clip_and_step, **ours}, device, 15, 2)
+    names = (CLIPPED, OURS, INT8)
+    rows = [(title, *(_ratio(row, n, CLIPPED) for n in names)) for title, row in results.items()]
+    print_table(("clipping and a step", *names), rows)
+    return _plain(results)
+
+
+def chart(results: dict[str, dict[str, Timing]]) -> None:
     from matplotlib.figure import Figure
 
     names, figure = (
-        ("torch default", FUSED, OURS, STREAM),
+        (FUSED, OURS, INT8, STREAM),
         Figure(figsize=(8, 7), layout="constrained"),
     )
     axes = figure.subplots()
     for place, (name, colour) in enumerate(
-        zip(names, ("#c9c9c9", "#6b6b6b", "C0", "#b5d5ee"), strict=True)
+        zip(names, ("#6b6b6b", "C0", "C1", "#b5d5ee"), strict=True)
     ):
         rows = [
-            (y, row[FUSED]["median"] / row[name]["median"])
+            (y, row[FUSED].median / row[name].median)
             for y, row in enumerate(results.values())
-            if name in row
+            if name != STREAM or row[FUSED].median < 3 * row[STREAM].median
         ]
         bars = axes.barh(
             [y + 0.22 * (place - 1.5) for y, _ in rows],
@@ -105,93 +143,97 @@ def chart(results: dict[str, Any]) -> None:
     figure.savefig(RESULTS / "speed.png", dpi=90)
 
 
+def _footprint(name: str, device: torch.device, **more: Any) -> dict[str, float]:
+    given = {"shapes": WORKLOADS["32M"], "dtype": "float32", "device": device.type, **more}
+    return footprint.measure(name, **given)
+
+
+def first_step(device: torch.device) -> dict[str, Any]:
+    results = {}
+    for name in (OURS, INT8):
+        with tempfile.TemporaryDirectory() as cache:
+            caches = {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+            runs = (_footprint(name, device, shapes=[(128, 128)], **caches) for _ in "ab")
+            results[name] = [run["first_step"] for run in runs]
+    rows = [(name, *(f"{seconds:.1f}" for seconds in row)) for name, row in results.items()]
+    print_table(("the first step in a process, s", "cold cache", "warm cache"), rows)
+    return results
+
+
 def memory(device: torch.device) -> dict[str, Any]:
-    measure = partial(
-        footprint.measure, shapes=WORKLOADS["32M"], dtype="float32", device=device.type
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        caches = {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        results = {f"{OURS}, {kind} cache": measure(OURS, **caches) for kind in ("cold", "warm")}
-    results["ours fp16, torch backend"] = measure(OURS, LOWPREC_BACKEND="torch")
-    results["the same, on a 1 GB tensor"] = measure(
-        OURS, shapes=[(2**28,)], LOWPREC_BACKEND="torch"
-    )
-    for name in (FUSED, "torch default", "torch foreach", "bitsandbytes 8-bit"):
+    """Bytes, which do not need a quiet machine."""
+    results = {}
+    for name in (INT8, OURS):
+        results[name] = _footprint(name, device)
+        results[f'{name}, `backend="torch"`'] = _footprint(name, device, LOWPREC_BACKEND="torch")
+    for name in (FUSED, "torch default", BNB, TORCHAO):
         try:
-            results[name] = measure(name)
+            results[name] = _footprint(name, device)
         except RuntimeError as error:
-            print(f"{name} did not run: {str(error)[-200:]!r}")
+            print(f"{name} did not run: {str(error)[-200:]!r}", file=sys.stderr)
     rows = [
-        (name, f"{r['first_step']:.2f}", megabytes(r["state"]), megabytes(r["peak"] - r["state"]))
+        (name, *map(megabytes, (r["state"], max(0, r["peak"] - r["state"]), r["kept"])))
         for name, r in results.items()
     ]
-    print_table(
-        ("32M, fp32 weights", "first step, s", "state, MB", "peak beyond the state, MB"), rows
-    )
-    return results
+    print_table(("32M fp32 parameters, MB", "state", "peak beyond it", "code and caches"), rows)
+    peaks = {
+        name: [
+            _footprint(f"{name}: {side}", device, shapes=MATRICES[:4])["peak"]
+            for side in (OURS, STOCK)
+        ]
+        for name in FAMILY
+        if name in ("Adafactor", "Muon")
+    }
+    rows = [(name, *map(megabytes, row)) for name, row in peaks.items()]
+    print_table(("four matrices of 1M, peak MB", OURS, STOCK), rows)
+    return results | peaks
 
 
 def checkpoints(device: torch.device) -> dict[str, Any]:
-    params = parameters(WORKLOADS["GPT-2 small"], torch.float32, device)
-    ours, stock = ADAMW[OURS](params), ADAMW[FUSED](params)
-    ours.step()
-    stock.step()
-    with tempfile.TemporaryDirectory(dir=".") as folder:
-        our_file, their_file = Path(folder, "ours"), Path(folder, "torch")
+    params, results = parameters(WORKLOADS["GPT-2 small"], torch.float32, device), {}
 
-        def torch_save(durable: bool) -> None:
-            with their_file.open("wb") as stream:
-                torch.save(stock.state_dict(), stream)
-                if durable:
-                    stream.flush()
-                    os.fsync(stream.fileno())
+    def torch_save(opt: torch.optim.Optimizer, path: Path) -> None:
+        with path.open("wb") as stream:
+            torch.save(opt.state_dict(), stream)
+            stream.flush()
+            os.fsync(stream.fileno())  # As `lp.save` does.
 
-        contenders = {
-            "lp.save": lambda: lp.save(ours, our_file),
-            "torch.save": partial(torch_save, False),
-            "torch.save and fsync": partial(torch_save, True),
-            "lp.load": lambda: lp.load(ours, our_file),
-            "torch.load and load_state_dict": lambda: stock.load_state_dict(torch.load(their_file)),
-        }
-        timings = alternate(contenders, device, rounds=3, budget=0)
-        sizes = {
-            name: (our_file if name.startswith("lp") else their_file).stat().st_size
-            for name in timings
-        }
-    print_table(
-        ("GPT-2 small", "ms (quartiles)", "file, MB"),
-        [(n, t, megabytes(sizes[n])) for n, t in timings.items()],
-    )
-    return {name: {**t._asdict(), "bytes": sizes[name]} for name, t in timings.items()}
+    def torch_load(opt: torch.optim.Optimizer, path: Path) -> None:
+        opt.load_state_dict(torch.load(path))
 
-
-def family(device: torch.device) -> dict[str, Any]:
-    results, rows = {}, []
-    for name, pair in FAMILY.items():
-        params = parameters(MATRICES[:4] if name == "Muon" else MATRICES, torch.float32, device)
-        contenders = {
-            side: make(params, lr=1e-3).step
-            for side, make in zip(("ours", "stock"), pair, strict=True)
-        }
-        ours, stock = alternate(contenders, device, rounds=15).values()
-        results[name] = {"ours": ours._asdict(), "stock": stock._asdict()}
-        peaks = ["", ""]
-        if device.type != "xla" and name.startswith(("Adafactor", "Muon")):
-            found = [
-                footprint.measure(f"{name} {side}", MATRICES[:4], "float32", device.type)
-                for side in contenders
-            ]
-            results[name]["peaks"] = [each["peak"] for each in found]
-            peaks = map(megabytes, results[name]["peaks"])
-        rows.append((name, ours, stock, f"{stock.median / ours.median:.2f}", *peaks))
-    print_table(
-        ("32M, fp16 moments", "ours, ms", "stock, ms", "stock / ours", "peak MB, ours", "stock"),
-        rows,
-    )
+    for name in (INT8, OURS, FUSED):
+        (opt := ADAMW[name](params)).step()
+        save, load = (torch_save, torch_load) if name == FUSED else (lp.save, lp.load)
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            path = Path(folder, "optimizer")
+            contenders = {"save": partial(save, opt, path), "load": partial(load, opt, path)}
+            timings = alternate(contenders, device, rounds=3, budget=0)
+            results[name] = (megabytes(path.stat().st_size), *timings.values())
+    rows = [(name, *row) for name, row in results.items()]
+    print_table(("GPT-2 small", "file, MB", "save", "load"), rows)
     return results
 
 
-PARTS = {part.__name__: part for part in (steps, memory, checkpoints, family)}
+def family(device: torch.device) -> dict[str, Any]:
+    results, names = {}, (STOCK, OURS, INT8)
+    for name, pair in FAMILY.items():
+        shapes = MATRICES[:4] if "Muon" in name else MATRICES
+        params = parameters(shapes, torch.float32, device)
+        try:
+            contenders = {side: make(params, lr=1e-3).step for side, make in pair.sides().items()}
+        except ImportError as error:
+            print(f"{name} did not run: {error}", file=sys.stderr)
+            continue
+        results[name] = alternate(contenders, device, rounds=15, budget=1)
+    rows = [(title, *(_ratio(row, n, STOCK) for n in names)) for title, row in results.items()]
+    print_table(("matrices of 1M", *names), rows)
+    return _plain(results)
+
+
+PARTS = {
+    part.__name__: part
+    for part in (steps, peers, clipping, family, first_step, checkpoints, memory)
+}
 
 
 def main() -> None:

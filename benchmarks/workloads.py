@@ -32,26 +32,26 @@ def resnet50() -> Shapes:
     return [*shapes, (1000, 2048), (1000,)]
 
 
-WIDE = "32M, wide range"
+WIDE = "32M, nine decades"
 WORKLOADS: dict[str, Shapes] = {
     "32M": [(32_000, 1000)],
-    "320M": [(320_000, 1000)],
     WIDE: [(32_000, 1000)],
     "GPT-2 small": gpt2_small(),
     "ResNet-50": resnet50(),
     "600 LoRA": [(8, 768), (768, 8)] * 300,
+    "six tiny": [(32, 16), (32,), (32, 32), (32,), (4, 32), (4,)],
 }
 
 
 def parameters(
     shapes: Shapes, dtype: torch.dtype, device: torch.device, wide: bool = False
 ) -> list[torch.nn.Parameter]:
-    """With gradients. `wide` spreads their sizes over 10 decades, as in an embedding table."""
+    """With gradients. `wide` spreads their sizes over nine decades, as in an embedding table."""
     params = []
     for shape in shapes:
         weight, grad = (torch.empty(shape).uniform_(-0.02, 0.02) for _ in range(2))
         if wide:
-            grad *= 10 ** torch.empty(shape[-1]).uniform_(-10, 0)
+            grad *= 10 ** torch.empty(shape[-1]).uniform_(-9, 0)
         params.append(torch.nn.Parameter(weight.to(device, dtype)))
         params[-1].grad = grad.to(device, dtype)
     wait_for(device)
@@ -67,7 +67,8 @@ class Timing(NamedTuple):
     """The quartiles."""
 
     def __str__(self) -> str:
-        return f"{1e3 * self.median:.1f} ({1e3 * self.low:.1f}-{1e3 * self.high:.1f})"
+        digits = 1 if self.median > 1e-3 else 3
+        return "{} ({}-{})".format(*(f"{1e3 * seconds:.{digits}f}" for seconds in self))
 
 
 def alternate(

@@ -24,7 +24,8 @@ from .language import Windows, evaluate, loss_of
 def parser(description: str | None, steps: int, lr: float) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--device", choices=DEVICES, default="cpu")
-    result.add_argument("--moment-dtype", choices=("fp16", "bf16", "fp32"), default="fp16")
+    formats = ("fp16", "bf16", "fp32", "int8")
+    result.add_argument("--moment-dtype", nargs="+", choices=formats, default=["fp16", "int8"])
     result.add_argument("--weights", choices=("fp32", "bf16"), default="fp32")
     result.add_argument("--steps", type=_steps, default=steps)
     result.add_argument("--lr", type=float, default=lr)
@@ -37,10 +38,10 @@ def _steps(text: str) -> int:
     return int(text)
 
 
-def _optimizer(ours: bool, model: nn.Module, args: argparse.Namespace) -> torch.optim.Optimizer:
-    if ours:
-        return lp.AdamW(model.named_parameters(), lr=args.lr, moment_dtype=args.moment_dtype)
-    return torch.optim.AdamW(model.parameters(), lr=args.lr)
+def _optimizer(moment_dtype: str | None, model: nn.Module, lr: float) -> torch.optim.Optimizer:
+    if moment_dtype:
+        return lp.AdamW(model.named_parameters(), lr=lr, moment_dtype=moment_dtype)
+    return torch.optim.AdamW(model.parameters(), lr=lr)
 
 
 def _resume(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> int:
@@ -60,19 +61,19 @@ def _resume(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> int:
 
 
 def _run(
-    ours: bool,
+    moment_dtype: str | None,
     model: nn.Module,
     text: Windows,
     args: argparse.Namespace,
     advance: Callable[[], None],
 ) -> dict[str, str]:
     device, held_out = next(model.parameters()).device, text.held_out(16)
-    opt, times = _optimizer(ours, model, args), []
+    opt, times = _optimizer(moment_dtype, model, args.lr), []
     rows = {"held-out loss, start": f"{evaluate(model, held_out):.4f}"}
     for step in range(args.steps):
         if step == args.steps // 2:
             rows["held-out loss, at the resume"] = f"{evaluate(model, held_out):.4f}"
-            size = _resume(opt, opt := _optimizer(ours, model, args))
+            size = _resume(opt, opt := _optimizer(moment_dtype, model, args.lr))
         loss_of(model, text.training(step)).backward()
         wait_for(device)
         start = time.perf_counter()
@@ -96,17 +97,18 @@ def _run(
 
 
 def compare(build: Callable[[], nn.Module], text: Windows, args: argparse.Namespace) -> None:
-    """Train what `build` returns twice, on the same batches, and print both results."""
+    """Train what `build` returns with each optimizer, on the same batches; print the results."""
     console, results = Console(), {}
     dtype = torch.bfloat16 if args.weights == "bf16" else torch.float32
     with Progress(console=console) as progress:
-        for ours, title in ((False, "torch.optim.AdamW"), (True, f"lp.AdamW, {args.moment_dtype}")):
+        for moment_dtype in (None, *args.moment_dtype):
+            title = f"ours, {moment_dtype}" if moment_dtype else f"torch, {args.weights}"
             torch.manual_seed(0)
             model, task = (
                 build().to(text.collate.device, dtype),
                 progress.add_task(title, total=args.steps),
             )
-            results[title] = _run(ours, model, text, args, partial(progress.advance, task))
+            results[title] = _run(moment_dtype, model, text, args, partial(progress.advance, task))
     table = Table("", *results)
     table.columns[0].overflow = "fold"
     for row in results[title]:

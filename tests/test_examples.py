@@ -30,7 +30,7 @@ def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
     assert result.returncode == 0, result.stderr
 
 
-def test_the_demo_learns_and_halves_the_state():
+def test_the_demo_learns_with_a_half_and_a_quarter_of_the_state():
     command = [sys.executable, "-m", "examples.demo", "--steps", "30"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
 
@@ -38,9 +38,10 @@ def test_the_demo_learns_and_halves_the_state():
         cells = re.findall(r"\d[\d.,]*", re.search(f"{title}(.*)", output)[1])
         return [float(cell.replace(",", "")) for cell in cells]
 
-    assert row("loss, end")[1] < 0.7 * row("loss, start")[1]
-    assert row("loss, end")[1] == pytest.approx(row("loss, end")[0], rel=1e-3)
-    assert row("state bytes")[1] == pytest.approx(row("state bytes")[0] / 2, rel=0.01)
+    (fp32, fp16, int8), (whole, half, quarter) = row("loss, end"), row("state bytes")
+    assert fp32 < 0.7 * row("loss, start")[0]
+    assert fp16 == pytest.approx(fp32, rel=1e-3) and int8 == pytest.approx(fp32, rel=1e-3)
+    assert half == pytest.approx(whole / 2, rel=0.01) and whole / 4 < quarter < 0.28 * whole
     assert "numba" in output and "SCALE_VALUE" in output
 
 

@@ -158,7 +158,7 @@ def test_to_torch_and_back(opt):
 
 def test_the_commands(opt, capsys):
     key = "w_moment2_0.SCALE_VALUE"
-    assert main(["set-scale", "a.safetensors", key, "4"]) == 0
+    assert main(["set-scale", "a.safetensors", "a.safetensors", key, "4", "--force"]) == 0
     lp.load(new := create(moment_dtype=None), "a.safetensors")
     expected = all_moments(opt)
     expected[0]["moment2"] /= 4

@@ -114,8 +114,8 @@ def stock_state(name: str, state: Mapping[str, Any], algorithm: Algorithm) -> di
     rest = dict(state)
     if rest.pop("gnorm_vec", None) is not None:
         warnings.warn(
-            "The checkpoint was trained with bitsandbytes' percentile_clipping, which lowprec_optim "
-            "does not have. Use max_grad_norm.",
+            "The checkpoint was trained with bitsandbytes' percentile_clipping, which "
+            "lowprec_optim does not have. Use max_grad_norm.",
             stacklevel=2,
         )
     keys = ("exp_avg", "exp_avg_sq") if algorithm is adam.ALGORITHM else ("exp_avg",)

@@ -1,7 +1,7 @@
 """Reading the state dicts of other libraries' 8-bit optimizers.
 
-Their moments become `Source`s, which decode one at a time. A checkpoint with 8-bit moments also gets
-`moment_dtype="int8"`, so that an optimizer without that option keeps the state as small as it was.
+Their moments become `Source`s, which decode one at a time. A checkpoint with 8-bit moments also
+gets `moment_dtype="int8"`, so that an optimizer without that option keeps the state as small.
 """
 
 from collections.abc import Mapping

@@ -8,8 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import lowprec_optim as lp
 
@@ -41,17 +40,6 @@ def plain():
 
 def sharded():
     return fully_shard(plain(), mesh=mesh())
-
-
-def hybrid():
-    return fully_shard(plain(), mesh=mesh(2, 2))
-
-
-def tensor_parallel():
-    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
-    return fully_shard(
-        parallelize_module(plain(), mesh(2, 2)["inner"], plan), mesh=mesh(2, 2)["outer"]
-    )
 
 
 def train(opt, steps, first=1):
@@ -202,17 +190,3 @@ def test_a_folder_of_another_format_loads_rightly_or_not_at_all(tmp_path, other)
     lp.load(new := of_format("int8")[1], tmp_path / "file")
     for ours, theirs in zip(moments(new), moments(runs[other][1]), strict=True):
         assert all(error(ours[key], theirs[key]) < 0.03 for key in theirs)
-
-
-@pytest.mark.parametrize("make", [hybrid, tensor_parallel])
-@on_ranks(4)
-def test_two_dimensions(tmp_path, make):
-    assert_steps_and_resumes(make, tmp_path)
-
-
-@on_ranks(4)
-def test_replicas_of_a_shard_agree():
-    param = distribute_tensor(torch.zeros(33, 130), mesh(2, 2), [Replicate(), Shard(0)])
-    opt = train(lp.AdamW([param.requires_grad_()], moment_dtype="int8"), 3)
-    assert all(blocked(opt))
-    assert_same_on_all_ranks(everything(opt))

@@ -58,8 +58,12 @@ def test_trainer_resumes_a_checkpoint_of_adamw_bnb_8bit(tmp_path, moment_dtype, 
         config = GPT2Config(vocab_size=64, n_positions=16, n_embd=64, n_layer=1, n_head=2)
         args = TrainingArguments(
             tmp_path / folder,
-            **{"max_steps": 5, "save_steps": 4, "learning_rate": 1e-2, "weight_decay": 0.1},
-            **{"optim": "adamw_torch" if ours else "adamw_bnb_8bit", "use_cpu": True},
+            max_steps=5,
+            save_steps=4,
+            learning_rate=1e-2,
+            weight_decay=0.1,
+            optim="adamw_torch" if ours else "adamw_bnb_8bit",
+            use_cpu=True,
         )
         trainer = Trainer(
             GPT2LMHeadModel(config),

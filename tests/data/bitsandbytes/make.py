@@ -1,4 +1,4 @@
-"""Wrote this folder, with bitsandbytes 0.50.2 on a CPU: `python -m tests.data.bitsandbytes.make`."""
+"""Wrote this folder with bitsandbytes 0.50.2, as `python -m tests.data.bitsandbytes.make`."""
 
 from pathlib import Path
 
