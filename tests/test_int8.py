@@ -19,6 +19,7 @@ from .helpers import (
     moments,
     params_of,
     randn,
+    snapshot,
     step,
     train,
     weights,
@@ -358,3 +359,51 @@ def test_the_default_dtype_touches_nothing(target):
     finally:
         torch.set_default_dtype(torch.float32)
     assert error(moments(opt)["moment2"], moments(expected)["moment2"]) < 1e-3
+
+
+@every_elementwise
+def test_whatever_a_step_stores_loads(case, target):
+    """Gradients are random bits, whose exponents span from one to all of fp32's in a row."""
+    opt, rows = build(target, case.cls, **case.options), torch.arange(16).view(-1, 1)
+    for number in range(3):
+        exponent = (torch.randint(256, (16, 1)) + torch.rand(SHAPE) * 2 ** (rows % 9)).long() % 256
+        bits = exponent << 23 | torch.randint(2**23, SHAPE) | torch.randint(2, SHAPE) << 31
+        step(opt, [bits.int().view(torch.float32) * (torch.rand(SHAPE) > 0.3 * number)])
+        before = snapshot(opt)
+        opt.load_state_dict(opt.state_dict())
+        assert_same(opt, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_of_any_size_stay_within_a_step_of_the_grid(dtype):
+    decades = torch.linspace(-30, 30, 16).view(-1, 1) + 8 * torch.rand(SHAPE)
+    values = 10 ** decades.to(dtype)
+    values[0, :2], values[-1, 0] = torch.tensor([0, 1e-45]), torch.finfo(dtype).max
+    opt = lp.RMSprop([torch.zeros(SHAPE, requires_grad=True)], momentum=0.9, moment_dtype="int8")
+    opt.set_moments(params_of(opt)[0], moment2=values, moment1=-values)
+    first, second = moments(opt)["moment1"], moments(opt)["moment2"]
+    assert first.isfinite().all() and second.isfinite().all()
+    assert torch.equal(second > 0, values > 0)
+    # Half a step is 13 / 252 / 2 octaves of the root, in bits whose slope varies twofold.
+    assert (second / values - 1)[1:-1].abs().max() < 0.06
+    assert ((first + values).abs() / values.amax(1, keepdim=True))[1:-1].max() < 1 / 127
+
+
+def test_clipping_and_stepping_in_backward_store_what_a_plain_step_does():
+    def run(prepare, **options):
+        param = torch.zeros(SHAPE, requires_grad=True)
+        opt = lp.AdamW([param], moment_dtype="int8", backend="torch", **options)
+        before_step = prepare(opt)
+        for number in range(3):
+            opt.zero_grad()
+            (param * randn([SHAPE], number)[0]).sum().backward()
+            before_step(param)
+            opt.step()
+        return moments(opt)
+
+    clipped = run(lambda _: lambda param: torch.nn.utils.clip_grad_norm_(param, 1.0))
+    inside = run(lambda _: id, max_grad_norm=1.0)
+    in_backward = run(lambda opt: opt.step_in_backward(max_tensor_norm=1.0) and id)
+    assert all(
+        error(each[key], clipped[key]) < 2e-3 for each in (inside, in_backward) for key in each
+    )

@@ -1,5 +1,6 @@
 """8-bit moments outside a step: files, conversion, reports and memory."""
 
+import copy
 import json
 import math
 
@@ -220,3 +221,18 @@ def test_no_fp32_copy_of_a_whole_moment_is_made(tmp_path, shape):
         lp.convert(half.state_dict(), tmp_path / "converted", "int8")
         lp.inspect(opt)
     assert 0 < made.count <= 2**18
+
+
+def test_a_dict_taken_before_a_step_and_a_copy_of_the_optimizer(opt):
+    opt.load_state_dict({**opt.state_dict(), "w_moment2_0.SCALE_VALUE": 2.0})
+    early, twin = opt.state_dict(), copy.deepcopy(opt)
+    assert_same(train(opt, 1), train(twin, 1))
+    (new := create()).load_state_dict(early)
+    assert_same(new, opt, ["state"])
+
+
+def test_to_paddle_and_back():
+    model = torch.nn.Linear(130, 64)
+    opt, new = (lp.AdamW(model.named_parameters(), moment_dtype="int8") for _ in "ab")
+    lp.load_paddle(new, lp.to_paddle_state_dict(train(opt, 2), model), model)
+    assert all(error(m, moments(opt)[key]) < 1e-3 for key, m in moments(new).items())
