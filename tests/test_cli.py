@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file, save_file
 
 import lowprec_optim as lp
 from lowprec_optim.cli import main
 
-from .helpers import ROOT, step, train, weights
+from .helpers import ROOT, assert_same, step, train, weights
 
 KEY = "w_moment1_0.SCALE_VALUE"
 
@@ -137,3 +139,73 @@ def test_errors_are_one_line_and_change_nothing(opt, cli, command, message):
     assert err.startswith("lowprec-optim: error: ")
     assert message in err
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def save_pair(kind, first, second):
+    """Two optimizers, as each kind of program keeps them. Returns the name of the second."""
+    if kind == "lightning":
+        torch.save({"state_dict": {}, "optimizer_states": [first, second]}, "both")
+        return "optimizer_states.1"
+    if kind == "wrapper":
+        torch.save({"optim": {"offloaded": [first, second]}}, "both")
+        return "optim.offloaded.1"
+    if kind == "distributed":
+        dcp.save({"generator": first, "critic": second}, checkpoint_id="both", no_dist=True)
+        return "critic"
+    Path("both").mkdir()
+    torch.save(first, "both/optimizer.bin")
+    torch.save(second, "both/optimizer_1.bin")
+    return "optimizer_1.bin"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("kind", ["lightning", "wrapper", "distributed", "accelerate"])
+def test_one_of_several_optimizers_is_chosen(opt, cli, kind):
+    second = train(create(lp.Lion), 5)
+    name = save_pair(kind, opt.state_dict(), second.state_dict())
+    status, _, err = cli("inspect", "both")
+    assert (status, f"--optimizer {name}" in err) == (1, True)
+    status, _, err = cli("inspect", "both", "--optimizer", "2")
+    assert (status, name in err) == (1, True)
+    for choice, expected in (("0", opt), (name, second)):
+        out = cli("inspect", "both", "--optimizer", choice, "--json")[1]
+        assert json.loads(out) == lp.inspect(expected).to_records()
+    assert cli("convert", "both", "one", "--to", "fp16", "--optimizer", name)[0] == 0
+    lp.load(loaded := create(lp.Lion), "one")
+    assert_same(loaded, second, parts=["state"])
+    assert cli("set-scale", "both", "edited.pt", KEY, "2", "--optimizer", "1")[0] == 0
+    assert torch.load("edited.pt")[KEY] == 2
+
+
+def save_with_more(kind, opt):
+    """Returns the source, and its file that holds more than the optimizer."""
+    if kind == "metadata":
+        save_file(load_file("a.safetensors"), "more", {"format": "pt", "run": "seven"})
+    elif kind == "distributed":
+        saved = {"model": {"w": torch.ones(2)}, "optimizer": opt.state_dict()}
+        dcp.save(saved, checkpoint_id="more", no_dist=True)
+        return "more", next(Path("more").glob("*.distcp"))
+    elif kind == "nested":
+        torch.save({"optimizer": opt.state_dict(), "epoch": 3}, "more")
+    else:
+        torch.save({**opt.state_dict(), kind: {"w": torch.ones(2)}}, "more")
+    return "more", Path("more")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("kind", ["model", 7, "nested", "metadata", "distributed"])
+def test_writing_over_the_source_never_drops_what_else_it_holds(opt, cli, kind):
+    source, file = save_with_more(kind, opt)
+    before = file.read_bytes()
+    for command, *rest in (("convert", "--to", "bf16"), ("set-scale", KEY, "2")):
+        status, _, err = cli(command, source, file, *rest, "--force")
+        assert (status, "would be lost" in err, file.read_bytes()) == (1, True, before)
+        assert cli(command, source, "elsewhere", *rest, "--force")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pt"])
+def test_an_optimizer_alone_is_converted_in_place(opt, cli, name):
+    torch.save(opt.state_dict(), "a.pt")
+    assert cli("set-scale", name, name, KEY, "2", "--force")[0] == 0
+    assert cli("convert", name, name, "--to", "bf16", "--force")[0] == 0
+    assert {row["dtype"] for row in lp.inspect(name).to_records()} == {"bf16"}

@@ -17,6 +17,7 @@ from ..state.entry import Source
 from . import manifest
 from . import state_dict as state_dicts
 from .atomic import PathLike
+from .choosing import Keys, choose
 from .model import Checkpoint
 
 _GROUPS = "param_groups"
@@ -91,13 +92,13 @@ class _Folder:
         return target[key]
 
 
-def _optimizers(node: _Tree, where: str = "") -> Iterator[tuple[str, _Tree]]:
+def _optimizers(node: _Tree, where: Keys = ()) -> Iterator[tuple[Keys, _Tree]]:
     if any(str(key).partition(".")[0] == _GROUPS for key in node):
         yield where, node
         return
     for key, child in node.items():
         if isinstance(child, dict):
-            yield from _optimizers(child, f"{where}[{key!r}]")
+            yield from _optimizers(child, (*where, key))
 
 
 def _nested(folder: _Folder, node: _Tree) -> dict[str, Any]:
@@ -145,22 +146,14 @@ def is_folder(path: PathLike) -> bool:
     return (Path(path) / ".metadata").is_file()
 
 
-def read(folder: PathLike) -> Checkpoint:
+def read(folder: PathLike, optimizer: str | None = None) -> Checkpoint:
     """The optimizer in a folder, ours or torch's. Each buffer is put together when it is read."""
     if not is_folder(folder):
         raise FileNotFoundError(
             f"{os.fspath(folder)!r} is no finished distributed checkpoint: it has no '.metadata'."
         )
     opened = _Folder(folder)
-    found = dict(_optimizers(opened.tree()))
-    if not found:
-        raise CheckpointError(f"{opened.name} holds no optimizer's state: it has no {_GROUPS!r}.")
-    if len(found) > 1:
-        raise CheckpointError(
-            f"{opened.name} holds several optimizers, at {', '.join(found):.200}. "
-            "Save each in a folder of its own."
-        )
-    (node,) = found.values()
+    _, node = choose(dict(_optimizers(opened.tree())), optimizer, opened.name)
     state_dict = (_nested if _GROUPS in node else _flattened)(opened, node)
     groups = state_dict[_GROUPS]
     if all(isinstance(key, str) for group in groups for key in group["params"]):

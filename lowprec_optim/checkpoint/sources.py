@@ -8,17 +8,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 
 from ..errors import CheckpointError
 from . import file, folder
 from . import state_dict as state_dicts
 from .atomic import PathLike
+from .choosing import Choice, Keys, choose
 from .model import Checkpoint
 
 FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
 """What Trainer and accelerate call the optimizer's part of a checkpoint folder."""
 
+_NUMBERED = re.compile(r"optimizer_([1-9]\d*)(\.bin)?")
+"""accelerate's names for the optimizers after the first."""
+
 _ZIP = b"PK\x03\x04"
+_OWN_KEYS = ("state", "param_groups", state_dicts.SNAPSHOT, state_dicts.ALGORITHMS)
 
 
 class Opened(NamedTuple):
@@ -32,16 +38,16 @@ class Opened(NamedTuple):
 def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
     """A state dict, a file from `lp.save` or `torch.save`, or a checkpoint folder."""
     if isinstance(source, Mapping):
-        return _open_dict(source, None)
+        return _open_dict(source, None, None)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"Expected an optimizer's state dict or a path, not {type(source).__name__}."
         )
-    path = Path(source)
+    path, optimizer = Path(source), source.optimizer if isinstance(source, Choice) else None
     if path.is_dir() and not folder.is_folder(path):
-        path = _optimizer_in(path)
+        path, optimizer = _optimizer_in(path, optimizer)
     if folder.is_folder(path):
-        return Opened(folder.read(path), path)
+        return Opened(folder.read(path, optimizer), path)
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{str(path)!r} {problem}.")
@@ -53,16 +59,23 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
         start = stream.read(9)
     # The ninth byte of a safetensors file opens its header, whatever the eight before it are.
     if start.startswith((_ZIP, b"\x80")) and not start.endswith(b"{"):
-        return _open_dict(_torch_load(path, zipped=start.startswith(_ZIP)), path)
-    return Opened(file.read(path), path)
+        return _open_dict(_torch_load(path, zipped=start.startswith(_ZIP)), path, optimizer)
+    _, checkpoint = choose({(): file.read(path)}, optimizer, repr(str(path)))
+    with safe_open(path, "pt", backend="pread") as header:
+        return Opened(checkpoint, path, bundled=header.metadata() not in (None, {"format": "pt"}))
 
 
-def _optimizer_in(parent: Path) -> Path:
+def _optimizer_in(parent: Path, optimizer: str | None) -> tuple[Path, str | None]:
+    """The optimizer's part of a folder, and the choice that is left to make inside that part."""
     found = [name for name in FOLDER_FILES if (parent / name).exists()]
     if len(found) > 1:
         raise CheckpointError(f"{str(parent)!r} has both {found[0]} and {found[1]}. Name one.")
+    later = {int(m[1]): m[0] for m in map(_NUMBERED.fullmatch, os.listdir(parent)) if m}
+    if found and later:
+        parts = {(name,): parent / name for name in found + [later[n] for n in sorted(later)]}
+        return choose(parts, optimizer, repr(str(parent)))[1], None
     if found:
-        return parent / found[0]
+        return parent / found[0], optimizer
     inside = sorted(parent.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
     hint = f" Name one checkpoint, such as {str(inside[-1])!r}." if inside else ""
     raise FileNotFoundError(f"{str(parent)!r} has none of {', '.join(FOLDER_FILES)}.{hint}")
@@ -86,23 +99,19 @@ def _torch_load(path: Path, zipped: bool) -> object:
         ) from error
 
 
-def _state_dicts_in(value: object, where: str, depth: int) -> Iterator[tuple[str, Any]]:
+def _state_dicts_in(value: object, where: Keys, depth: int) -> Iterator[tuple[Keys, Any]]:
     if isinstance(value, Mapping) and "param_groups" in value:
         yield where, value
     elif depth and isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _state_dicts_in(item, f"{where}[{key!r}]", depth - 1)
+            yield from _state_dicts_in(item, (*where, key), depth - 1)
 
 
-def _open_dict(contents: object, path: Path | None) -> Opened:
-    """Training scripts and Lightning keep the optimizer's dict one or two levels down."""
-    found = dict(_state_dicts_in(contents, "", depth=2))
-    what = repr(str(path)) if path else "The dict"
-    if not found:
-        raise CheckpointError(f"{what} holds no optimizer's state: it has no 'param_groups'.")
-    if len(found) > 1:
-        raise CheckpointError(
-            f"{what} holds several optimizers, at {', '.join(found):.200}. Pass one's state dict."
-        )
-    ((where, state_dict),) = found.items()
-    return Opened(state_dicts.read(state_dict), path, bundled=bool(where))
+def _open_dict(contents: object, path: Path | None, optimizer: str | None) -> Opened:
+    """Training scripts and Lightning keep an optimizer's dict up to two levels down. Wrappers of
+    several optimizers add two more.
+    """
+    found = dict(_state_dicts_in(contents, (), 2)) or dict(_state_dicts_in(contents, (), 4))
+    where, state_dict = choose(found, optimizer, repr(str(path)) if path else "The dict")
+    others = [k for k in state_dict if k not in _OWN_KEYS and "SCALE_VALUE" not in str(k).upper()]
+    return Opened(state_dicts.read(state_dict), path, bundled=bool(where or others))

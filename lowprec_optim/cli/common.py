@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn
 
+from ..checkpoint.choosing import Choice
 from ..report import words
 
 PROGRAM = "lowprec-optim"
@@ -29,6 +30,21 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain("error", f"{message}. See '{self.prog} --help'.")
         self.exit(2)
+
+
+def add_source(parser: argparse.ArgumentParser, metavar: str) -> None:
+    """The arguments that `source_of` reads."""
+    parser.add_argument("source", metavar=metavar, help="a safetensors or torch file, or a folder")
+    parser.add_argument(
+        "--optimizer",
+        metavar="NAME",
+        help="which of several: its keys joined by dots, such as optimizer_states.1, or its "
+        "position from 0",
+    )
+
+
+def source_of(args: argparse.Namespace) -> Choice:
+    return Choice(args.source, args.optimizer)
 
 
 def with_plain_errors(handler: Handler) -> Handler:

@@ -6,13 +6,13 @@ from typing import Any
 
 from ..checkpoint.convert import convert
 from ..report import words
-from .common import with_plain_errors
+from .common import add_source, source_of, with_plain_errors
 
 
 def add_to(subparsers: Any) -> None:
     about = "Write a checkpoint, ours or torch's, with its moments in another format."
     parser = subparsers.add_parser("convert", help=about, description=about)
-    parser.add_argument("source", metavar="SRC", help="a safetensors or torch file, or a folder")
+    add_source(parser, "SRC")
     parser.add_argument(
         "destination", metavar="DST", help="safetensors; or a torch file if .pt, .pth or .bin"
     )
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(f"Converting to {args.to}", total=1.0)
         convert(
-            args.source,
+            source_of(args),
             args.destination,
             args.to,
             force=args.force,

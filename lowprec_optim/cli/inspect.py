@@ -9,7 +9,7 @@ from typing import Any
 from ..checkpoint.atomic import replacing
 from ..report import extras
 from ..report.inspection import Report, inspect
-from .common import with_plain_errors
+from .common import add_source, source_of, with_plain_errors
 
 _IMAGES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 
@@ -17,7 +17,7 @@ _IMAGES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 def add_to(subparsers: Any) -> None:
     about = "Show a checkpoint's scales and moments, and which tensors are in trouble."
     parser = subparsers.add_parser("inspect", help=about, description=about)
-    parser.add_argument("path", metavar="PATH", help="a safetensors or torch file, or a folder")
+    add_source(parser, "PATH")
     parser.add_argument("--match", metavar="GLOB", help="only the parameters with such a name")
     parser.add_argument("--json", action="store_true", help="print the rows as a JSON list")
     parser.add_argument("--plot", metavar="FILE", help="also draw the ranges: .png, .svg or .pdf")
@@ -48,7 +48,7 @@ def _show(report: Report) -> None:
 @with_plain_errors
 def run(args: argparse.Namespace) -> int:
     kind = None if args.plot is None else _image_format(Path(args.plot), args.force)
-    report = inspect(args.path, args.match, args.scales_only)
+    report = inspect(source_of(args), args.match, args.scales_only)
     if kind:
         figure = report.plot()
         with replacing(args.plot) as stream:

@@ -7,7 +7,7 @@ from ..checkpoint import convert, sources, state_dict
 from ..checkpoint.model import Checkpoint
 from ..report import words
 from ..state import checks, names
-from .common import with_plain_errors
+from .common import add_source, source_of, with_plain_errors
 
 # The power of a moment that the update is proportional to, where it has one.
 _POWERS = {"moment1": 1.0, "moment2": -0.5, "moment2_max": -0.5, "moment2_col": -0.5}
@@ -16,7 +16,7 @@ _POWERS = {"moment1": 1.0, "moment2": -0.5, "moment2_max": -0.5, "moment2_col": 
 def add_to(subparsers: Any) -> None:
     about = "Change one moment's scale, and say what that does to the next update."
     parser = subparsers.add_parser("set-scale", help=about, description=about)
-    parser.add_argument("source", metavar="SRC", help="a safetensors or torch file, or a folder")
+    add_source(parser, "SRC")
     parser.add_argument("destination", metavar="DST", help="the file to write")
     parser.add_argument("key", metavar="KEY", help="such as fc.weight_moment1_0.SCALE_VALUE")
     parser.add_argument("value", metavar="VALUE", type=float, help="moment = stored / VALUE")
@@ -40,6 +40,8 @@ def _effect(checkpoint: Checkpoint, key: str, factor: float) -> str:
         return "The next update changes by a factor of about 1: the rows count only as ratios."
     if moment == "grad_mean":
         return "The next update changes by no fixed factor: it divides by sqrt(moment2 - mean^2)."
+    if moment not in _POWERS:
+        return f"The next update of {algorithm.name} changes by no fixed factor."
     change = (
         f"The next update changes by a factor of about {words.factor(factor ** _POWERS[moment])}"
     )
@@ -50,7 +52,7 @@ def _effect(checkpoint: Checkpoint, key: str, factor: float) -> str:
 
 @with_plain_errors
 def run(args: argparse.Namespace) -> int:
-    opened = sources.open_source(args.source)
+    opened = sources.open_source(source_of(args))
     checkpoint, key = opened.checkpoint, args.key
     if not any("moment_dtype" in group for group in checkpoint.groups):
         raise ValueError(
