@@ -1,12 +1,14 @@
 """Hugging Face's Trainer."""
 
+import re
+
 import pytest
 import torch
 import transformers
 
 import lowprec_optim as lp
 
-from .helpers import assert_same, error, run_python, weights
+from .helpers import assert_same, error, flat, params_of, run_python, weights
 
 SETTINGS = {
     "learning_rate": 3e-3,
@@ -17,34 +19,29 @@ SETTINGS = {
 }
 
 
-def arguments(folder):
-    return transformers.TrainingArguments(
-        folder,
-        max_steps=6,
-        save_steps=3,
-        per_device_train_batch_size=2,
-        use_cpu=True,
-        report_to=[],
-        disable_tqdm=True,
-        **SETTINGS,
-    )
+def arguments(folder, **settings):
+    own = {"max_steps": 6, "save_steps": 3, "logging_steps": 1, "per_device_train_batch_size": 2}
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+    return transformers.TrainingArguments(folder, **own | quiet | SETTINGS | settings)
 
 
-def trainer(folder, **options):
-    """With torch's AdamW, if there are no options."""
+def llama(**sizes):
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
-        vocab_size=32,
-        hidden_size=16,
-        intermediate_size=24,
+        **{"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24} | sizes,
         num_hidden_layers=1,
         num_attention_heads=2,
         attention_bias=True,
         tie_word_embeddings=True,
     )
-    model, args = transformers.LlamaForCausalLM(config), arguments(folder)
+    return transformers.LlamaForCausalLM(config)
+
+
+def trainer(folder, settings=None, kind=transformers.Trainer, **options):
+    """With Trainer's own optimizer, if there are no options."""
+    model, args = llama(), arguments(folder, **settings or {})
     model.model.layers[0].mlp.up_proj.requires_grad_(False)
-    return transformers.Trainer(
+    return kind(
         model,
         args,
         train_dataset=[{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))],
@@ -52,10 +49,22 @@ def trainer(folder, **options):
     )
 
 
-def trained(folder, checkpoint=None, **options):
-    run = trainer(folder, **options)
+def enabled(folder, settings=None, kind=transformers.Trainer, **options):
+    lp.hf.enable(run := trainer(folder, settings, kind), **options)
+    return run
+
+
+def finish(run, checkpoint=None):
     run.train(resume_from_checkpoint=checkpoint and str(checkpoint))
     return run.optimizer.optimizer
+
+
+def trained(folder, checkpoint=None, **options):
+    return finish(trainer(folder, **options), checkpoint)
+
+
+def logged_norms(run):
+    return [row["grad_norm"] for row in run.state.log_history if "grad_norm" in row]
 
 
 def test_the_groups_are_trainers_own_and_have_names(tmp_path):
@@ -94,6 +103,155 @@ def test_it_trains_like_trainers_adamw_and_takes_over_its_checkpoint(tmp_path):
         assert error(weights(opt) - start, expected) < 2e-3
 
 
+def test_the_way_back_to_torch(tmp_path):
+    start = weights(trainer(tmp_path).create_optimizer())
+    expected = weights(trained(tmp_path, moment_dtype="fp16")) - start
+    folder = tmp_path / "checkpoint-3"
+    lp.convert(folder, folder / "optimizer.pt", "torch", force=True)
+    stock = trained(tmp_path / "stock", folder)
+    assert type(stock) is torch.optim.AdamW
+    assert error(weights(stock) - start, expected) < 2e-3
+
+
+@pytest.mark.filterwarnings("ignore:As in Trainer")
+@pytest.mark.parametrize(
+    ("optim", "optim_args"),
+    [
+        ("adamw_torch", None),
+        ("adafactor", None),
+        ("sgd", "momentum=0.8, nesterov=yes, weight_decay=0.01"),
+        ("rmsprop", "alpha=0.9,momentum=0.5,eps=1e-4,centered=true"),
+    ],
+)
+def test_it_takes_the_steps_of_the_optimizer_that_args_name(tmp_path, optim, optim_args):
+    settings = {"optim": optim, "optim_args": optim_args, "save_strategy": "no"}
+    start = weights(trainer(tmp_path).create_optimizer())
+    stock, ours = finish(trainer(tmp_path, settings)), finish(enabled(tmp_path, settings))
+    assert type(ours) is getattr(lp, type(stock).__name__)
+    assert error(weights(ours) - start, weights(stock) - start) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "cls", "dtype"),
+    [
+        ({"optim": "adamw_8bit"}, {}, lp.AdamW, "int8"),
+        ({"optim": "paged_lion_8bit"}, {}, lp.Lion, "int8"),
+        ({"optim": "paged_adamw_32bit"}, {}, lp.AdamW, "fp32"),
+        ({"optim": "adamw_torch_8bit", "optim_args": "block_size=64"}, {}, lp.AdamW, "int8"),
+        ({"optim": "lion_8bit"}, {"moment_dtype": "bf16"}, lp.Lion, "bf16"),
+        ({"optim": "lion_8bit", "optim_args": "moment_dtype=fp16"}, {}, lp.Lion, "fp16"),
+        ({"optim": "adamw_torch_4bit"}, {"moment_dtype": "int8"}, lp.AdamW, "int8"),
+        ({"optim": "adamw_8bit"}, {"cls": lp.Lion}, lp.Lion, "int8"),
+        ({"optim": "grokadamw"}, {"cls": lp.Adam}, lp.Adam, None),
+    ],
+)
+def test_a_name_chooses_the_class_and_the_format(tmp_path, settings, options, cls, dtype):
+    opt = enabled(tmp_path, settings, **options).create_optimizer()
+    found = opt.defaults["moment_dtype"], opt.defaults["betas"]
+    assert (type(opt), *found) == (cls, dtype, (0.8, 0.95))
+
+
+def test_the_variable_beats_an_8_bit_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOWPREC_MOMENT_DTYPE", "bf16")
+    opt = enabled(tmp_path, {"optim": "adamw_8bit"}).create_optimizer()
+    assert opt.defaults["moment_dtype"] == "bf16"
+
+
+def test_every_other_name_is_refused_by_name(tmp_path):
+    refused = []
+    for name in transformers.training_args.OptimizerNames:
+        try:
+            lp.hf.optimizer(arguments(tmp_path, optim=name))
+        except ValueError as problem:
+            assert repr(name.value) in str(problem)
+            refused.append(name.value)
+    others = "galore|apollo|lomo|grok|stable|4bit|free_radam|free_sgd|ademamix|adagrad|schedule"
+    assert refused == [n.value for n in type(name) if re.search(others, n.value)]
+
+
+class Undecayed(transformers.Trainer):
+    def get_decay_parameter_names(self, model):
+        return [name for name in super().get_decay_parameter_names(model) if "embed" not in name]
+
+
+def test_enable_respects_a_subclass_and_resumes_exactly(tmp_path):
+    opt = finish(enabled(tmp_path, kind=Undecayed, moment_dtype="fp16"))
+    assert "model.embed_tokens.weight" in opt.param_groups[1]["param_names"]
+    again = enabled(tmp_path / "again", kind=Undecayed, moment_dtype="fp16")
+    assert_same(finish(again, tmp_path / "checkpoint-3"), opt)
+
+
+def test_enable_notices_a_subclass_that_makes_its_own_optimizer(tmp_path):
+    class Own(transformers.Trainer):
+        def create_optimizer(self):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+
+    with pytest.raises(RuntimeError, match="Own made its own SGD"):
+        enabled(tmp_path, kind=Own).train()
+
+
+@pytest.mark.parametrize(
+    ("limit", "options"),
+    [(0.1, {"clip_in_step": True}), (0, {"clip_in_step": True}), (0.1, {"max_grad_norm": 0.1})],
+)
+def test_clipping_in_the_step_moves_and_logs_as_trainers_does(tmp_path, limit, options):
+    settings = {"optim": "sgd", "learning_rate": 0.5, "gradient_accumulation_steps": 2}
+    stock = trainer(tmp_path, settings | {"max_grad_norm": limit})
+    start, expected = weights(stock.create_optimizer()), weights(finish(stock))
+    own = {"max_grad_norm": limit} if "clip_in_step" in options else {}
+    run, seen = enabled(tmp_path, settings | own, **options), []
+    run.create_optimizer().register_step_pre_hook(
+        lambda opt, *_: seen.append(float(flat(p.grad for p in params_of(opt)).norm()))
+    )
+    assert error(weights(finish(run)) - start, expected - start) < 1e-5
+    assert min(seen) > 0.2
+    assert logged_norms(run) == pytest.approx(seen, rel=1e-5)
+    assert logged_norms(run) == pytest.approx(logged_norms(stock), rel=1e-5)
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_stepping_in_backward_changes_no_bit(tmp_path, accumulation):
+    settings = {"max_grad_norm": 0, "gradient_accumulation_steps": accumulation}
+    expected = finish(enabled(tmp_path / "plain", settings, moment_dtype="fp16"))
+    for checkpoint in (None, tmp_path / "checkpoint-3"):
+        run, left = enabled(tmp_path, settings, moment_dtype="fp16", step_in_backward=True), []
+        run.create_optimizer().register_step_pre_hook(
+            lambda opt, *_, left=left: left.append(sum(p.grad is not None for p in params_of(opt)))
+        )
+        assert_same(opt := finish(run, checkpoint), expected)
+        assert (set(left[1:]), logged_norms(run)) == ({0}, [])
+    run.model(torch.arange(4)[None]).logits.sum().backward()
+    assert_same(opt, expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({}, {"step_in_backward": True}, "Set max_grad_norm=0"),
+        ({"max_grad_norm": 0}, {"step_in_backward": True, "clip_in_step": True}, "joint norm"),
+        ({"max_grad_norm": 0, "fp16": True}, {"step_in_backward": True}, "Use bf16"),
+        ({"max_grad_norm": 0}, {"step_in_backward": True, "max_tensor_norm": -1}, "above 0"),
+        ({}, {"max_tensor_norm": 1.0}, "needs step_in_backward"),
+        ({"optim_args": "momentun=0.9"}, {}, "momentun"),
+        ({"optim_args": "amsgrad"}, {}, "key=value"),
+    ],
+)
+def test_enable_refuses_what_cannot_work_and_changes_nothing(tmp_path, settings, options, message):
+    run = trainer(tmp_path)
+    vars(run.args).update(settings)
+    with pytest.raises(ValueError, match=message):
+        lp.hf.enable(run, **options)
+    assert run.optimizer_cls_and_kwargs is None
+
+
+def test_the_last_enable_counts_until_there_is_an_optimizer(tmp_path):
+    lp.hf.enable(run := enabled(tmp_path, clip_in_step=True), lp.Lion)
+    opt = finish(run)
+    assert (type(opt), opt.max_grad_norm) == (lp.Lion, None)
+    with pytest.raises(ValueError, match="already has an optimizer"):
+        lp.hf.enable(run)
+
+
 def test_bad_input_is_refused_at_once(tmp_path):
     with pytest.raises(ValueError, match="moment_dtype: 'fp8'"):
         lp.hf.optimizer(arguments(tmp_path), moment_dtype="fp8")
@@ -101,6 +259,10 @@ def test_bad_input_is_refused_at_once(tmp_path):
         lp.hf.optimizer(arguments(tmp_path), moment_type="fp16")
     with pytest.raises(TypeError, match="TrainingArguments, not dict"):
         lp.hf.optimizer({})
+    with pytest.raises(TypeError, match="a class of lowprec_optim"):
+        lp.hf.optimizer(arguments(tmp_path), torch.optim.AdamW)
+    with pytest.raises(TypeError, match="Trainer, not TrainingArguments"):
+        lp.hf.enable(arguments(tmp_path))
 
 
 def test_importing_the_library_patches_nothing_and_leaves_transformers_alone():
