@@ -49,7 +49,7 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
     names = ["Adam", "AdamW", "Muon", "RMSprop", "SGD"]
     assert json.loads(result.stdout) == ["__main__", argv, "scripts", names, "torch.bfloat16"]
     (line,) = result.stderr.splitlines()
-    assert all(word in line for word in [*names, "bf16"])
+    assert "replaced torch.optim.AdamW: moments in bf16, " in line
 
 
 def test_child_interpreters_get_our_classes_and_an_error_keeps_its_traceback(tmp_path):
@@ -69,7 +69,7 @@ def test_child_interpreters_get_our_classes_and_an_error_keeps_its_traceback(tmp
     result = launch(tmp_path, code, *RUN, "scripts/train.py", PYTHONPATH=path)
     assert result.stdout.split() == ["lowprec_optim"] * 2 + ["False", "kept"], result.stderr
     assert result.returncode == 1
-    assert result.stderr.count("replaced") == 1
+    assert result.stderr.count("No optimizer was replaced") == 1
     assert 'train.py", line' in result.stderr
     assert result.stderr.endswith("ValueError: from the script\n")
 
@@ -98,12 +98,75 @@ def test_under_torchrun_every_rank_is_replaced_and_one_says_so(tmp_path):
     assert result.stderr.count("lowprec-optim: replaced") == 1
 
 
+def test_a_module_gets_every_option_and_only_the_listed_classes(tmp_path):
+    code = """
+        import sys, torch
+        p = torch.ones(64, 128, dtype=torch.bfloat16, requires_grad=True)
+        p.sum().backward()
+        torch.optim.SGD([p])
+        for opt in (torch.optim.Adam([p]), torch.optim.AdamW([p])):
+            opt.step()
+        print(__name__, __package__, *sys.argv[1:], *opt.active_backends.values())
+        print(opt.state[p]["moment2"].dtype, opt.state[p]["weight_low"].dtype)
+        print(sum(tensor.nbytes for tensor in opt.state[p].values()) // 100)
+    """
+    options = "--moment-dtype fp16 --second-moment linear --extra-weight-bits 8 --backend torch"
+    command = [*RUN, *options.split(), "--replace", "adamw,SGD", "-m", "scripts.train", "-m"]
+    result = launch(tmp_path, code, *command, LOWPREC_BACKEND="numba")
+    expected = "__main__ scripts -m torch torch.float16 torch.int8 409"
+    assert result.stdout.split() == expected.split(), result.stderr
+    assert result.stderr.replace("lowprec-optim: ", "").splitlines() == [
+        "replaced torch.optim.AdamW: moments in fp16, 41 kB of state for 8,192 parameters "
+        "(5.00 bytes each)",
+        "the script made a torch.optim.SGD, and never stepped it",
+        "not replaced: torch.optim.Adam",
+    ]
+
+
+def test_accelerate_launch_passes_the_options_to_its_child(tmp_path):
+    code = """
+        import torch
+        p = torch.ones(3, requires_grad=True)
+        p.sum().backward()
+        opts = [torch.optim.Adam([p]) for _ in range(10)]
+        for opt in opts:
+            opt.step()
+        print(opt.state[p]["moment2_root"].dtype)
+    """
+    options = ["--moment-dtype", "bf16", "--second-moment", "root"]
+    command = [*RUN, *options, "accelerate", "launch", "--cpu", "scripts/train.py"]
+    result = launch(tmp_path, code, *command, HF_HOME=str(tmp_path))
+    assert (result.returncode, result.stdout) == (0, "torch.bfloat16\n"), result.stderr
+    assert result.stderr.count("replaced torch.optim.Adam:") == 8
+    assert "10 optimizers in all" in result.stderr
+    assert "No optimizer" not in result.stderr
+
+
+def test_a_program_on_the_path_that_uses_no_replaced_class_is_told_so(tmp_path):
+    (tmp_path / "fit").write_text(
+        "#!/usr/bin/env python3\nimport torch\n"
+        "torch.optim.NAdam([torch.ones(1, requires_grad=True)]).step()"
+    )
+    (tmp_path / "fit").chmod(0o755)
+    (folder := tmp_path / "elsewhere").mkdir()
+    result = launch(folder, "", *RUN, "fit", PATH=str(tmp_path), TMPDIR=str(folder))
+    first, second = result.stderr.splitlines()
+    assert first.endswith("not replaced: torch.optim.NAdam")
+    assert "No optimizer was replaced" in second
+    assert not list(folder.glob("lowprec*"))
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
         ([], "required: SCRIPT"),
         (["absent.py"], "'absent.py' is not a file"),
+        (["sh"], "Name a Python program"),
+        (["-m", "absent.train"], "'absent.train' is not a module"),
         (["--moment-dtype", "fp8", "train.py"], "'fp8'"),
+        (["--backend", "cuda", "train.py"], "'cuda'"),
+        (["--extra-weight-bits", "4", "train.py"], "0, 8, 16"),
+        (["--replace", "AdamW,LBFGS", "train.py"], "Cannot replace 'LBFGS'"),
     ],
 )
 def test_bad_usage(capsys, argv, message):

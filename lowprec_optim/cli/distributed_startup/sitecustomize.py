@@ -34,7 +34,7 @@ class Finder:
         def exec_module(module: ModuleType) -> None:
             self.busy = True
             load(module)
-            importlib.import_module("lowprec_optim.cli.run").replace_classes()
+            importlib.import_module("lowprec_optim.cli.launcher").install()
 
         spec.loader.exec_module = exec_module
         return spec

@@ -1,0 +1,197 @@
+"""The classes that a script finds in the place of torch's.
+
+Each is a subclass of ours. Where ours cannot do what the script asks, the instance falls back: it
+turns into one of the stock class, and stays an instance of the stand-in and of the script's own
+subclass.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, wraps
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from ...formats.base import FLOATS
+from ...formats.options import OPTIONS
+from ...interop.torch import to_torch_state_dict
+from ...optimizers import adam, muon, rmsprop, sgd
+from ...state.store import LEDGERS
+from . import watch
+from .orders import Orders
+
+_SPARSE = "sparse gradients"
+_MARK = "lowprec_fallback"
+"""In the groups of an optimizer that met sparse gradients, so that it resumes without rounding."""
+
+
+def _obstacles(group: dict[str, Any]) -> Iterator[str]:
+    for key in ("capturable", "differentiable"):
+        if group.get(key):
+            yield f"{key}=True"
+    for item in group.get("params", ()):
+        param = item[1] if isinstance(item, tuple) else item
+        if isinstance(param, Tensor) and param.is_complex():
+            yield "complex parameters"
+        elif isinstance(param, Tensor) and param.requires_grad and param.dtype not in FLOATS:
+            yield f"{param.dtype} parameters"
+
+
+def _needs_internals(cls: Any) -> str | None:
+    """Subclasses of torch's classes often override or call a private method that ours lack."""
+    code = getattr(inspect.unwrap(cls.step), "__code__", None)
+    if hasattr(cls, "_init_group") or "_init_group" in getattr(code, "co_names", ()):
+        return f"{cls.__name__}'s use of _init_group"
+    return None
+
+
+def _listed(params: Any) -> Any:
+    """Parameters or groups that can be looked through twice."""
+    if isinstance(params, dict) and "params" in params:
+        given = params["params"]
+        params["params"] = [given] if isinstance(given, Tensor) else _listed(given)
+    elif isinstance(params, Iterable) and not isinstance(params, Tensor | set | dict):
+        return [_listed(item) if isinstance(item, dict) else item for item in params]
+    return params
+
+
+@cache
+def _fallen(origin: Any) -> Any:
+    """A subclass of `origin` that inherits from the stock class where `origin` does from ours."""
+    kept = [cls for cls in origin.__mro__ if cls not in (*origin.ours.__mro__, *origin.stock.mro())]
+
+    class Rebasing(type(origin)):  # type: ignore[misc]
+        def mro(cls) -> list[type]:
+            return [cls, *kept, *origin.stock.__mro__]
+
+    return Rebasing(origin.__name__, (origin,), {"origin": origin, "__module__": origin.__module__})
+
+
+def _blank(origin: Any, fallen: bool) -> Any:
+    return object.__new__(_fallen(origin) if fallen else origin)
+
+
+class StandIn:
+    stock: ClassVar[Any]
+    ours: ClassVar[Any]
+    origin: ClassVar[Any] = None
+    """After a fallback, the class that the script asked for."""
+
+    param_groups: Any
+    defaults: Any
+    state: Any
+
+    @classmethod
+    def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
+        """Our class's keywords for the arguments after `params`, or what it cannot follow."""
+        names = list(inspect.signature(cls.ours).parameters)[1:]
+        inspect.signature(cls.ours).bind(None, *args, **kwargs)
+        return dict(zip(names, args, strict=False)) | kwargs
+
+    def _start(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        params, keywords = _listed(params), self.translate(args, kwargs)
+        groups = params if isinstance(params, list) else []
+        groups = [group for group in groups if isinstance(group, dict)] or [{"params": groups}]
+        if isinstance(keywords, dict):
+            found = (why for group in (keywords, *groups) for why in _obstacles(group))
+            keywords = _needs_internals(type(self)) or next(found, keywords)
+        if isinstance(keywords, str):
+            self._turn(keywords)
+            self.stock.__init__(self, params, *args, **kwargs)
+            return
+        for key, value in Orders.current().options.items():
+            if keywords.get(key) is None:
+                keywords[key] = value
+        self.ours.__init__(self, params, **keywords)
+        watch.made(self)
+
+    def _turn(self, reason: str) -> None:
+        LEDGERS.pop(self, None)
+        self.__class__ = _fallen(type(self))
+        if reason:
+            watch.fell_back(self, reason)
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._look_at_gradients()
+        step = super().step.__func__  # type: ignore[misc]
+        # torch wraps each class's `step` in the hooks, and this one has run them already.
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
+        return loss
+
+    def _look_at_gradients(self) -> None:
+        """Fall back if they call for it."""
+
+    def __reduce_ex__(self, _: object) -> Any:
+        state = self.__getstate__()
+        return _blank, (self.origin or type(self), self.origin is not None), state
+
+
+class OfTorch(StandIn):
+    """torch's classes need nothing but their groups and state, so they can take over later too."""
+
+    def _fall_back(self, reason: str) -> None:
+        """Go on as the stock class, with the state so far."""
+        saved = to_torch_state_dict(self)  # type: ignore[arg-type]
+        for settings in (self.defaults, *self.param_groups):
+            for option in OPTIONS:
+                settings.pop(option, None)
+        takes = inspect.signature(self.stock).parameters
+        keywords = {key: value for key, value in self.defaults.items() if key in takes}
+        twin = self.stock([dict(group) for group in self.param_groups], **keywords)
+        initial = dict(twin.state)  # Adagrad makes its state at once.
+        twin.load_state_dict(saved)
+        twin.state.update({key: value for key, value in initial.items() if key not in twin.state})
+        self._turn(reason)
+        self.state = twin.state
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not self.origin and (reason := next(_obstacles(_listed(param_group)), None)):
+            self._fall_back(reason)
+        super().add_param_group(param_group)  # type: ignore[misc]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch's class, pickled whole by a run without the launcher, is found under our name.
+        if not self.origin and "defaults" in state and OPTIONS[0] not in state["defaults"]:
+            self._turn("an optimizer that torch pickled")
+        super().__setstate__(state)  # type: ignore[misc]
+
+
+class TakesSparse(OfTorch):
+    def _look_at_gradients(self) -> None:
+        grads = (param.grad for group in self.param_groups for param in group["params"])
+        if not self.origin and any(grad is not None and grad.is_sparse for grad in grads):
+            self._fall_back(_SPARSE)
+            for group in self.param_groups:
+                group[_MARK] = True
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        values = (v for state in state_dict.get("state", {}).values() for v in state.values())
+        sparse = any(isinstance(value, Tensor) and value.is_sparse for value in values)
+        marked = any(_MARK in group for group in state_dict.get("param_groups", ()))
+        if not self.origin and (sparse or marked):
+            self._fall_back(_SPARSE)
+        super().load_state_dict(state_dict)  # type: ignore[misc]
+
+
+def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any) -> Any:
+    """The class that takes the place of `stock`."""
+
+    @wraps(signature_of.__init__)  # Scripts look for "fused" in it.
+    def __init__(self: StandIn, params: Any, *args: Any, **kwargs: Any) -> None:
+        self._start(params, args, kwargs)
+
+    members = {"__init__": __init__, "__doc__": stock.__doc__, "__module__": base.__module__}
+    return type(stock.__name__, (base, ours), members | {"stock": stock, "ours": ours})
+
+
+Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam, adam.Adam)
+AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW, adam.AdamW)
+SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD, sgd.SGD)
+RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop, rmsprop.RMSprop)
+Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon, muon.Muon)
+
+# torch.optim.Adafactor is another algorithm than ours, which follows transformers.
+OF_TORCH = {cls.__name__: cls for cls in (AdamW, Adam, SGD, RMSprop, Muon)}

@@ -1,0 +1,171 @@
+"""Telling the user which optimizers a script really uses, and auditing them."""
+
+import multiprocessing.util
+import os
+import sys
+import weakref
+from collections import Counter
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ...report import words
+from ...report.audit import Audit
+from ...state.store import LEDGERS
+from ...tensors import shards
+from ..common import PROGRAM, complain
+from .orders import Orders
+
+_MOST_LINES = 8
+"""Some scripts make an optimizer for each parameter."""
+
+
+def _speaks() -> bool:
+    """Whether this is the process that prints. A script may never set RANK."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank() == 0
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+
+
+def _say(text: str) -> None:
+    print(f"{PROGRAM}: {words.plain(text)}", file=sys.stderr, flush=True)
+
+
+def _name(optimizer: Any) -> str:
+    """What the script calls an optimizer's class."""
+    cls = getattr(optimizer, "stock", type(optimizer))
+    package = cls.__module__.partition(".")[0]
+    if package in ("torch", "bitsandbytes", "torchao") and ".optim" in cls.__module__:
+        package += ".optim"
+    return f"{package}.{cls.__name__}"
+
+
+def _size(optimizer: Any) -> tuple[int, int]:
+    """The bytes of state on this rank, and the elements that they are for."""
+    states = {param: state for param, state in optimizer.state.items() if state}
+    tensors = [v for state in states.values() for v in state.values() if isinstance(v, Tensor)]
+    elements = sum(shards.local(param).numel() for param in states)
+    return sum(shards.local(tensor).nbytes for tensor in tensors), elements
+
+
+def _describe(optimizer: Any) -> str:
+    size, elements = _size(optimizer)
+    formats = dict.fromkeys(
+        group["moment_dtype"] or "each weight's own dtype" for group in optimizer.param_groups
+    )
+    stands_in = hasattr(optimizer, "stock")
+    what = f"replaced {_name(optimizer)}" if stands_in else f"the script made {_name(optimizer)}"
+    return (
+        f"{what}: moments in {' and '.join(formats)}, {words.size(size)} of state for "
+        f"{words.count(elements, 'parameter')} ({size / max(1, elements):.2f} bytes each)"
+    )
+
+
+class _Watch:
+    """What one process has seen."""
+
+    def __init__(self, orders: Orders) -> None:
+        self.orders, self.speaks = orders, _speaks()
+        self.started, self.described = weakref.WeakSet[Any](), weakref.WeakSet[Any]()
+        self.idle = Counter[str]()
+        """Stand-ins that were made, and have not stepped."""
+        self.others: dict[str, None] = {}
+        """Classes that stepped, and are not ours."""
+        self.warnings: set[str] = set()
+        self.audits: list[tuple[str, Any]] = []
+        self.sizes: list[int] = []
+        # Unlike atexit, this runs in the workers of multiprocessing too.
+        self.finish = multiprocessing.util.Finalize(None, self._summarize, exitpriority=0)
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings and _speaks():
+            complain("warning", message)
+        self.warnings.add(message)
+
+    def before_first_step(self, optimizer: Any) -> None:
+        self.speaks = _speaks()  # At the end, the process group may be gone.
+        self.idle[_name(optimizer)] -= hasattr(optimizer, "stock")
+        if self.orders.audit:
+            try:
+                self.audits.append((_name(optimizer), Audit(optimizer)))
+            except (TypeError, ValueError) as error:
+                self.warn(f"{_name(optimizer)} is not audited: {error}")
+
+    def after_first_step(self, optimizer: Any) -> None:
+        if optimizer not in LEDGERS:
+            self.others[_name(optimizer)] = None
+            return
+        self.sizes.append(_size(optimizer)[0])
+        if self.speaks and len(self.sizes) <= _MOST_LINES:
+            _say(_describe(optimizer))
+        if len(self.sizes) == 1 and self.orders.witness:
+            with suppress(OSError), open(self.orders.witness, "r+") as witness:
+                witness.write("stepped")  # On another host the file does not exist.
+
+    def _summarize(self) -> None:
+        audits = [(name, str(audit)) for name, audit in self.audits]  # It may take all ranks.
+        if not self.speaks:
+            return
+        if len(self.sizes) > _MOST_LINES:
+            _say(f"{len(self.sizes):,} optimizers in all: {words.size(sum(self.sizes))} of state")
+        for name in +self.idle:
+            _say(f"the script made a {name}, and never stepped it")
+        if self.others:
+            _say(f"not replaced: {', '.join(self.others)}")
+        for name, text in audits:
+            _say(f"audit of {name}:")
+            print(text, flush=True)
+
+
+_watches: dict[int, _Watch] = {}
+"""By process, since a fork copies its parent's."""
+
+
+def _current() -> _Watch:
+    if os.getpid() not in _watches:
+        _watches[os.getpid()] = _Watch(Orders.current())
+    return _watches[os.getpid()]
+
+
+@_disable_dynamo
+def _before_step(optimizer: Any, *_: object) -> None:
+    if optimizer not in (watch := _current()).started:
+        watch.started.add(optimizer)
+        watch.before_first_step(optimizer)
+
+
+@_disable_dynamo
+def _after_step(optimizer: Any, *_: object) -> None:
+    if optimizer not in (watch := _current()).described:
+        watch.described.add(optimizer)
+        watch.after_first_step(optimizer)
+
+
+@cache
+def start() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def made(optimizer: Any) -> None:
+    _current().idle[_name(optimizer)] += 1
+
+
+def fell_back(optimizer: Any, reason: str) -> None:
+    _current().warn(f"{_name(optimizer)} is not replaced, because of {reason}.")
+
+
+def finish(witness: str) -> None:
+    """The launcher's last words, once the script and its child processes have ended."""
+    watch = _current()
+    watch.finish()
+    if watch.speaks and watch.orders.replace and not os.path.getsize(witness):
+        complain("warning", "No optimizer was replaced. See --replace in 'lowprec-optim run -h'.")
