@@ -19,10 +19,11 @@ RUN = ["-m", "lowprec_optim", "run"]
 def launch(folder, code, *command, **variables):
     (folder / "scripts").mkdir(exist_ok=True)
     (folder / "scripts" / "train.py").write_text(textwrap.dedent(code))
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, *command],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": str(ROOT), "LOWPREC_BACKEND": "torch", **variables},
+        env={**os.environ, "PYTHONPATH": path, "LOWPREC_BACKEND": "torch", **variables},
         capture_output=True,
         text=True,
         timeout=300,

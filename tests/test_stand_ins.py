@@ -83,6 +83,15 @@ def test_capturable_is_seen_by_position_and_in_a_group():
         assert isinstance(opt, torch.optim.RMSprop) and opt.param_groups[0]["capturable"]
 
 
+def test_capturable_is_seen_when_it_is_set_later(warnings_of):
+    for cls in both("AdamW"):
+        opt = train(cls(params()), 1)
+        opt.param_groups[0]["capturable"] = True
+        with pytest.raises(AssertionError, match="supported devices"):  # torch's, on a CPU.
+            train(opt, 1)
+    assert "capturable=True" in warnings_of()[0]
+
+
 def sparse_steps(opt, count, first=1):
     for number in range(first, first + count):
         table, other = randn([(6, 4), (3, 2)], seed=number)
@@ -118,8 +127,12 @@ def test_a_later_fallback_keeps_the_state():
 
 
 def test_a_scripts_subclass_falls_back_too():
+    class Last(torch.optim.Optimizer):
+        def step(self):
+            raise NotImplementedError
+
     def halving(base):
-        class Halving(base):
+        class Halving(base, Last):
             def __init__(self, params):
                 super().__init__(params, lr=0.1)
                 self.factor = 0.5

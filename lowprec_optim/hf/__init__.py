@@ -26,6 +26,7 @@ class _Factory:
     def __call__(
         self,
         model: nn.Module,
+        *_: object,  # axolotl passes the arguments here too.
         args: Any,
         cls: type[Optimizer] | None = None,
         decay_names: Callable[[nn.Module], Collection[str]] | None = None,

@@ -26,10 +26,12 @@ _MARK = "lowprec_fallback"
 """In the groups of an optimizer that met sparse gradients, so that it resumes without rounding."""
 
 
+def _bad_settings(group: dict[str, Any]) -> Iterator[str]:
+    return (f"{key}=True" for key in ("capturable", "differentiable") if group.get(key))
+
+
 def _obstacles(group: dict[str, Any]) -> Iterator[str]:
-    for key in ("capturable", "differentiable"):
-        if group.get(key):
-            yield f"{key}=True"
+    yield from _bad_settings(group)
     for item in group.get("params", ()):
         param = item[1] if isinstance(item, tuple) else item
         if isinstance(param, Tensor) and param.is_complex():
@@ -59,11 +61,15 @@ def _listed(params: Any) -> Any:
 @cache
 def _fallen(origin: Any) -> Any:
     """A subclass of `origin` that inherits from the stock class where `origin` does from ours."""
-    kept = [cls for cls in origin.__mro__ if cls not in (*origin.ours.__mro__, *origin.stock.mro())]
+    order, ours = origin.__mro__, origin.ours.__mro__
+    before, after = order[: order.index(origin.ours)], order[order.index(origin.ours) :]
+    shared = torch.optim.Optimizer.__mro__
+    stock = [cls for cls in origin.stock.__mro__ if cls not in shared]
+    rest = [cls for cls in after if cls in shared or cls not in ours]
 
     class Rebasing(type(origin)):  # type: ignore[misc]
         def mro(cls) -> list[type]:
-            return [cls, *kept, *origin.stock.__mro__]
+            return [cls, *before, *stock, *rest]
 
     return Rebasing(origin.__name__, (origin,), {"origin": origin, "__module__": origin.__module__})
 
@@ -115,14 +121,14 @@ class StandIn:
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._look_at_gradients()
+        self._before_update()
         step = super().step.__func__  # type: ignore[misc]
         # torch wraps each class's `step` in the hooks, and this one has run them already.
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(self)
         return loss
 
-    def _look_at_gradients(self) -> None:
-        """Fall back if they call for it."""
+    def _before_update(self) -> None:
+        """Fall back if the gradients or the groups now call for it."""
 
     def __reduce_ex__(self, _: object) -> Any:
         state = self.__getstate__()
@@ -147,6 +153,11 @@ class OfTorch(StandIn):
         self._turn(reason)
         self.state = twin.state
 
+    def _before_update(self) -> None:
+        found = (why for group in self.param_groups for why in _bad_settings(group))
+        if not self.origin and (reason := next(found, None)):
+            self._fall_back(reason)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not self.origin and (reason := next(_obstacles(_listed(param_group)), None)):
             self._fall_back(reason)
@@ -160,7 +171,8 @@ class OfTorch(StandIn):
 
 
 class TakesSparse(OfTorch):
-    def _look_at_gradients(self) -> None:
+    def _before_update(self) -> None:
+        super()._before_update()
         grads = (param.grad for group in self.param_groups for param in group["params"])
         if not self.origin and any(grad is not None and grad.is_sparse for grad in grads):
             self._fall_back(_SPARSE)
