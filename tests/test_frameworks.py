@@ -1,5 +1,10 @@
 """accelerate and Lightning."""
 
+import ast
+import pkgutil
+import re
+import shlex
+
 import accelerate
 import lightning
 import pytest
@@ -8,7 +13,7 @@ from torch import nn
 
 import lowprec_optim as lp
 
-from .helpers import assert_same, randn, snapshot
+from .helpers import ROOT, assert_same, randn, snapshot, train
 
 BATCHES = randn([(4, 6)] * 6)
 
@@ -114,3 +119,13 @@ def test_lightning_clips_and_resumes_exactly(tmp_path):
     assert_same(opt, by_hand(clip=0.01))
     lp.load(second.lightning_module.optimizers(), tmp_path / "file")
     assert_same(opt, first.optimizers[0], parts=("state", "groups"))
+
+
+def test_the_recipe_for_kohya_is_a_dotted_path_and_literals():
+    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    found = re.search(r"--optimizer_type (\S+) \\\s+--optimizer_args (.*)", page)
+    pairs = [word.split("=") for word in shlex.split(found[2])]
+    options = {key: ast.literal_eval(text) for key, text in pairs}
+    model = nn.Linear(128, 64).bfloat16()
+    opt = train(pkgutil.resolve_name(found[1])(model.parameters(), lr=1e-4, **options), 1)
+    assert {opt.state[model.weight][key].dtype for key in ("moment1", "weight_low")} == {torch.int8}

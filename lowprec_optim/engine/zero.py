@@ -47,7 +47,10 @@ def check(store: Store, clips: bool, in_backward: bool) -> None:
             '"gradient_clipping" in DeepSpeed\'s config instead.'
         )
     elif in_backward:
-        problem = "step_in_backward never sees a gradient. ZeRO stage 2 frees them by itself."
+        problem = (
+            "step_in_backward cannot work: the partitions get their gradients after backward. "
+            "Stages 2 and 3 already free the whole gradients."
+        )
     else:
         return
     raise RuntimeError(f"Under DeepSpeed's ZeRO, {problem}")

@@ -11,7 +11,9 @@ from torch import nn
 import lowprec_optim as lp
 
 from ..distributed.ranks import World, on_ranks
+from ..distributed.test_trainer import as_torchrun_sets_it
 from ..helpers import error, flat, randn
+from ..test_hf import enabled, finish
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
@@ -117,11 +119,23 @@ def test_it_takes_over_from_torchs_adamw(tmp_path, name):
     assert error(train(engine, 3, first=5) - start, train(stock, 3, first=5) - start) < 0.03
 
 
+def swapping():
+    """Real offload to NVMe needs libaio and a compiler, so this only sets its flag."""
+    engine = engine_of(lp.AdamW, {"stage": 3, **OFFLOAD})
+    assert engine.optimizer.swap_optimizer is False
+    engine.basic_optimizer.register_step_pre_hook(
+        lambda *_: setattr(engine.optimizer, "swap_optimizer", True)
+    )
+    return engine
+
+
 REFUSED = {
     "elastic_checkpoint": lambda: engine_of(lp.AdamW, {"stage": 2, "elastic_checkpoint": True}),
+    "NVMe": swapping,
     "Adafactor gets flat": lambda: engine_of(lp.Adafactor, {"stage": 3}, relative_step=False),
     "Muon gets flat": lambda: engine_of(lambda groups, lr: lp.Muon(groups[:1]), {"stage": 1}),
     "max_grad_norm": lambda: engine_of(lp.AdamW, {"stage": 2, **OFFLOAD}, max_grad_norm=1.0),
+    "step_in_backward": lambda: engine_of(lp.Lion, {"stage": 2}, prepare=lp.Lion.step_in_backward),
 }
 
 
@@ -130,3 +144,27 @@ REFUSED = {
 def test_what_would_go_wrong_is_refused_at_the_first_step(message):
     with pytest.raises(RuntimeError, match=message):
         train(REFUSED[message](), 1)
+
+
+@on_ranks(2)
+def test_trainer_keeps_ours_under_offload_and_resumes_exactly(tmp_path):
+    def settings(**extra):
+        zero = {"stage": 2, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5, **OFFLOAD}
+        config = {"train_micro_batch_size_per_gpu": "auto", "gradient_clipping": "auto"}
+        return {"deepspeed": config | {"zero_optimization": zero} | extra}
+
+    deepspeed()
+    with as_torchrun_sets_it():
+        runs = []
+        for checkpoint in (None, tmp_path / "checkpoint-3"):
+            finish(run := enabled(tmp_path, settings(), moment_dtype="fp16"), checkpoint)
+            assert type(run.model_wrapped.basic_optimizer) is lp.AdamW
+            runs.append(flat(run.model.parameters()))
+        assert torch.equal(*runs)
+        for extra, options, message in (
+            ({"optimizer": {"type": "AdamW"}}, {}, "Remove that section"),
+            ({"zero_force_ds_cpu_optimizer": True}, {}, "DeepSpeedCPUAdam"),
+            ({}, {"clip_in_step": True}, "clips them itself"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                enabled(tmp_path, settings(**extra), **options)
