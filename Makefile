@@ -46,6 +46,7 @@ test-oldest: xla-env
 # Against bitsandbytes, torchao, DeepSpeed, TRL and the other large packages.
 test-peers: bench-env
 	$(BENCH) -m pip install -q -r tests/peers/requirements.txt
+	$(BENCH) -m pip install -q --no-deps -r tests/peers/requirements-no-deps.txt
 	OMP_NUM_THREADS=1 $(BENCH) $(PYTEST) --dist loadfile tests/peers $(ARGS)
 
 lint: $(VENV)/.ready
