@@ -335,4 +335,4 @@ def test_imports_are_light_and_missing_extras_are_named():
             except ImportError as error:
                 print(error)
     """)
-    assert result.stdout.count('pip install "lowprec-optim[notebook]"') == 4, result.stderr
+    assert result.stdout.count("pip install pandas matplotlib") == 4, result.stderr

@@ -14,6 +14,7 @@ from ..formats.base import GRAD, Extent, Ops, Spec, Tensors, compute_dtype
 from ..formats.layout import LOW, Layout
 from ..formats.scaled16 import Scaled16
 from ..rules.base import Rule, Update
+from ..tensors import xla
 from ..transaction import Work
 
 WEIGHT, GRAD_FACTOR = "weight", "grad_factor"
@@ -109,7 +110,9 @@ class Job(NamedTuple):
 def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A vector on a device. Only CUDA may read a temporary's memory without being waited for."""
     vector = torch.tensor(numbers, dtype=dtype, device="cpu")
-    return vector.to(device, non_blocking=device.type == "cuda")
+    if device.type == "cuda":
+        return vector.to(device, non_blocking=True)
+    return xla.as_data(vector, device)
 
 
 class Batch(NamedTuple):

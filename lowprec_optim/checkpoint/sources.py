@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from ..errors import CheckpointError
+from ..interop import torchao
 from . import file, folder
 from . import state_dict as state_dicts
 from .atomic import PathLike
@@ -89,6 +90,8 @@ def _torch_load(path: Path, zipped: bool) -> object:
     except Exception as error:  # A damaged pickle can fail in any way.
         named = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and named:
+            if torchao.allow_in_pickles(named[1], str(path)):
+                return _torch_load(path, zipped)
             raise CheckpointError(
                 f"{str(path)!r} holds {named[1]!r}, which torch.load(weights_only=True) refuses "
                 "because it could run code. If you trust the file, load it yourself and pass the "

@@ -28,20 +28,38 @@ SHIFT_STREAM = 2
 BLOCK_STREAM = 3
 """For 8-bit moments. They round by larger steps, and gain from a longer walk."""
 STREAMS = 4
-_EPOCH_BITS = (6, 4, 4, 8)
+_EPOCH_BITS = (6, 4, 4, 7)
 
 _FP16_NORMAL = 2.0**-14
 DROPPED = {torch.float16: 13, torch.bfloat16: 16}
 
 
+def _stride(stream: int, choice: int) -> int:
+    """How far the phase moves at each step.
+
+    A long golden-ratio walk resonates with periods such as 21 or 55. So each long walk takes
+    another number whose continued fraction has only ones and twos: all cover the interval evenly.
+    """
+    if stream != BLOCK_STREAM:
+        return GOLDEN
+    stride = 0.5
+    for bit in range(16):
+        stride = 1 / (1 + (choice >> bit & 1) + stride)
+    return int(stride * 2**32)
+
+
+@lru_cache(maxsize=64)
+def _walks(epochs: tuple[int, ...]) -> list[tuple[int, int]]:
+    """For each stream, the stride and the start of its walk."""
+    starts = [xxhash.xxh32_intdigest(struct.pack("<q", n), seed=i) for i, n in enumerate(epochs)]
+    return [(_stride(stream, start), start) for stream, start in enumerate(starts)]
+
+
 @lru_cache(maxsize=64)
 def offsets(step: int) -> tuple[int, ...]:
     """The part of the phase that all elements share at this step, for each stream."""
-    epochs = [step >> bits for bits in _EPOCH_BITS]
-    return tuple(
-        wrap(step * GOLDEN + xxhash.xxh32_intdigest(struct.pack("<q", epoch), seed=stream))
-        for stream, epoch in enumerate(epochs)
-    )
+    walks = _walks(tuple(step >> bits for bits in _EPOCH_BITS))
+    return tuple(wrap(step * stride + start) for stride, start in walks)
 
 
 def walk(index: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from ..checkpoint import state_dict as state_dicts
 from ..checkpoint.model import Checkpoint
 from ..checkpoint.template import Template
 from ..engine import clipping, zero
-from ..engine.backward import HANDLES, BackwardHandle
+from ..engine.backward import HANDLES, BackwardHandle, end_step
 from ..engine.stepper import Stepper
 from ..rules.base import Algorithm, Group
 from ..state import settings
@@ -197,12 +197,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def _step(self) -> None:
-        store, handle = self._store, HANDLES.get(self)
-        zero.check(store, clips=self.max_grad_norm is not None, in_backward=handle is not None)
-        if handle:
+        store, in_backward = self._store, self in HANDLES
+        zero.check(store, clips=self.max_grad_norm is not None, in_backward=in_backward)
+        if in_backward:
             store.settle(store.params())
-            self._stepper.grad_norm = None
-            handle._end_step(store)
+            end_step(store)
             if advance := self._algorithm_of(store.groups[0]).advance:
                 commit(map(partial(Write, dict.update), store.groups, advance(store.groups, {})))
             return

@@ -10,7 +10,7 @@ def require(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
-            f'This needs {package}. Install it with: pip install "lowprec-optim[notebook]"'
+            f"This needs {package}. Install it with: pip install pandas matplotlib"
         ) from error
 
 

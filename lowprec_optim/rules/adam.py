@@ -24,12 +24,10 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     new = {"moment2": v}
     if "moment2_max" in moments:
         v = new["moment2_max"] = moments["moment2_max"].maximum(v)
-    divisor = v.sqrt() * k.correction + k.eps
-    ratio = m / divisor
     # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
     # would set a scale under which all the other elements are rounding noise.
-    new["moment1"] = torch.where(divisor == math.inf, ratio, m)
-    change = k.rate * ratio
+    m = new["moment1"] = torch.where(v == math.inf, m * 0, m)
+    change = k.rate * (m / (v.sqrt() * k.correction + k.eps))
     return w - change if k.coupled else descended(w, change, k.decay), new
 
 

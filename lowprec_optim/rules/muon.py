@@ -56,13 +56,14 @@ def orthogonalize(
 
 
 def whole(p: Whole) -> Stage:
-    group, lr = p.group, float(p.group["lr"])
+    # Only lr is sent. Rates that all become 0 would be sent as one, which is a new graph for XLA.
+    group, (lr,) = p.group, p.numbers(float(p.group["lr"]))
     stacked = len(p.shape) == 3 and not group.get("flatten")
     rows, columns = p.shape[1:] if stacked else (p.shape[0], math.prod(p.shape[1:]))
     if group["adjust_lr_fn"] == "match_rms_adamw":
-        (rate,) = p.numbers(lr * 0.2 * math.sqrt(max(rows, columns)))
+        rate = lr * (0.2 * math.sqrt(max(rows, columns)))
     else:
-        (rate,) = p.numbers(lr * math.sqrt(max(1, rows / max(1, columns))))
+        rate = lr * math.sqrt(max(1, rows / max(1, columns)))
     u = (yield Preview(rule(group)._replace(function=accumulate))).bfloat16()
     settings = rows, columns, tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
     return {"orthogonal": (yield OnWhole(u, orthogonalize, settings)), "rate": rate}

@@ -116,7 +116,7 @@ class _Builder(NamedTuple):
 
     def _wrap(self, part: Tensor, spec: Spec) -> Tensor:
         shape = spec.shape(self.param.shape) if self.layout.blocked else None
-        return shards.wrap_like(part, self.param, shape)
+        return shards.wrap_like(xla.shard_like(part, self.param), self.param, shape)
 
     def _own(self, part: Tensor, spec: Spec, borrowed: bool) -> Tensor:
         model = shards.local(self.param)
