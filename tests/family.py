@@ -26,10 +26,16 @@ class Case(NamedTuple):
     rounding: float = 2e-5
     """The same for fp32 moments."""
     shapes: list = SHAPES
+    wide: bool = True
+    """Whether the stock class computes in fp64."""
 
     @property
     def cls(self):
         return getattr(lp, self.name)
+
+    @property
+    def moment_keys(self):
+        return [buffer.stock_key for buffer in self.cls._algorithm.buffers]
 
     def build(self, target, dtype=None, **options):
         return target.build(self.cls, randn(self.shapes), dtype, **{**self.options, **options})
@@ -105,6 +111,75 @@ CASES = [
                 "weight_decay": 0.2,
             },
             {"warmup_init": True, "eps": (1e-30, 1000.0)},
+        ],
+    ),
+    Case(
+        "Adagrad",
+        "torch.optim",
+        {"lr": 0.1},
+        [
+            {
+                "lr": 0.05,
+                "lr_decay": 0.1,
+                "weight_decay": 0.2,
+                "initial_accumulator_value": 3.0,
+                "eps": 0.1,
+                "maximize": True,
+            }
+        ],
+    ),
+    Case(
+        "AdEMAMix",
+        "bitsandbytes.optim",
+        {"lr": 0.01},
+        [
+            {
+                "lr": 0.003,
+                "betas": (0.7, 0.9, 0.99),
+                "alpha": 3.0,
+                "t_alpha": 5,
+                "t_beta3": 8,
+                "eps": 0.1,
+                "weight_decay": 0.3,
+            }
+        ],
+        wide=False,
+    ),
+    Case(
+        "AdamWScheduleFree",
+        "schedulefree",
+        {"lr": 0.01},
+        [
+            {
+                "lr": 0.03,
+                "betas": (0.7, 0.9),
+                "eps": 0.1,
+                "weight_decay": 0.3,
+                "warmup_steps": 5,
+                "r": 0.5,
+                "weight_lr_power": 1.0,
+            }
+        ],
+    ),
+    Case(
+        "Prodigy",
+        "prodigyopt",
+        {"lr": 1.0, "d0": 0.01},
+        [
+            {
+                "lr": 0.5,
+                "d0": 0.02,
+                "betas": (0.7, 0.9),
+                "beta3": 0.8,
+                "eps": 0.1,
+                "weight_decay": 0.3,
+                "decouple": False,
+                "use_bias_correction": True,
+                "safeguard_warmup": True,
+                "d_coef": 3.0,
+                "growth_rate": 1.1,
+            },
+            {"lr": 1.0, "d0": 0.01, "betas": (0.0, 0.9), "weight_decay": 0.3, "slice_p": 3},
         ],
     ),
     # Muon works in bf16, so a last fp32 bit can come out as bf16's rounding error, 2^-8.

@@ -38,6 +38,7 @@ def step(opt, grads):
     params = params_of(opt)
     for p, grad in zip(params, grads, strict=True):
         p.grad = None if grad is None else grad.to(p.dtype, copy=True).to(p.device)
+    getattr(opt, "train", lambda: None)()  # Schedule-Free's.
     opt.step()
     if params[0].is_xla:
         importlib.import_module("torch_xla").sync()

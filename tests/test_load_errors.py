@@ -59,7 +59,7 @@ def without(*keys):
         (in_state("moment1", torch.Tensor.int), "1.bias_moment1_0.*int32"),
         (in_state("moment1", torch.Tensor.tolist), "1.bias_moment1_0.*tensor"),
         (in_state("moment2", lambda _: torch.ones(2)), "both"),
-        (in_state("surprise", lambda _: torch.ones(2)), "surprise"),
+        (in_state("momnet1", lambda _: torch.ones(2)), "momnet1"),
         (
             lambda saved: saved["param_groups"][0].update(moment_dtype="fp32"),
             "0.weight_moment1_0.*cast",

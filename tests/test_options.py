@@ -174,9 +174,11 @@ def test_complex_parameters_and_sparse_gradients_are_refused(case):
         case.cls([param(torch.complex64)])
     opt = case.cls([param(), param()], **case.options)
     before = snapshot(opt)
-    with pytest.raises(RuntimeError, match="sparse gradients"):
-        step(opt, [torch.ones(3, 3), torch.eye(3).to_sparse()])
-    assert_same(opt, before)
+    takes_coo = case.name in ("SGD", "Adagrad")
+    layout = torch.sparse_csr if takes_coo else torch.sparse_coo
+    with pytest.raises(RuntimeError, match=r"[sS]parse"):
+        step(opt, [torch.ones(3, 3), torch.eye(3).to_sparse(layout=layout)])
+    assert_same(opt, before, ["weights", "state"])
     assert not opt.state
 
 

@@ -17,7 +17,9 @@ def movement_error(case, target, options, steps, dtype=torch.float32, **storage)
     """Against the stock class in fp64: in fp32 its own `1 - lr * weight_decay` is off by more."""
     start = [t.to(dtype) for t in randn(case.shapes)]
     opt = train(target.build(case.cls, start, **options, **storage), steps)
-    stock = train(case.build_stock([t.double() for t in start], **options), steps)
+    stock = train(
+        case.build_stock([t.double() if case.wide else t for t in start], **options), steps
+    )
     return error(weights(opt) - flat(start), weights(stock) - flat(start))
 
 
@@ -37,7 +39,8 @@ def test_fp16_moments_move_the_weights_alike(case, options, target):
 def test_fp64_weights_are_computed_in_fp64(case, target):
     opt = train(case.build(target, torch.float64), 1)
     assert set(opt.active_backends.values()) == {"torch"}
-    assert movement_error(case, target, case.options, 6, torch.float64) < 1e-12
+    allowed = 1e-12 if case.wide else case.rounding
+    assert movement_error(case, target, case.options, 6, torch.float64) < allowed
     assert (
         movement_error(case, target, case.options, 6, torch.float64, moment_dtype="fp16")
         < case.movement
@@ -48,9 +51,7 @@ def test_fp64_weights_are_computed_in_fp64(case, target):
 def test_arguments_and_defaults_are_those_of_the_stock_class(case):
     stock = type(case.build_stock(randn(case.shapes)))
     theirs, ours = (inspect.signature(cls).parameters for cls in (stock, case.cls))
-    for name in theirs.keys() - (
-        {"use_triton", "decoupled_weight_decay"} if case.name == "Lion" else set()
-    ):
+    for name in theirs:
         assert (ours[name].default, ours[name].kind) == (theirs[name].default, theirs[name].kind)
     positional = [name for name, each in ours.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
     assert positional == list(theirs)[: len(positional)]
@@ -123,6 +124,11 @@ def test_a_checkpoint_of_an_optimizer_that_we_lack_is_refused():
     stock = train(torch.optim.RAdam([torch.ones(3, requires_grad=True)]), 1)
     with pytest.raises(lp.CheckpointError, match="settings"):
         lp.Adam(params_of(stock)).load_state_dict(stock.state_dict())
+
+
+def test_lion_can_decay_apart_from_the_learning_rate(target):
+    options = {"lr": 0.01, "weight_decay": 0.003, "decoupled_weight_decay": True}
+    assert movement_error(BY_NAME["Lion"], target, options, 6) < 2e-5
 
 
 def test_adafactor_works_with_its_schedule(target):

@@ -78,7 +78,7 @@ class Plan:
         alike = all(map(shards.same_sharding, request.grads, request.params))
         alike &= not any(map(Tensor._is_zerotensor, request.grads))
         if alike and not request.rebuilt and (survey := self._survey(request)):
-            self._signature, grads, _ = survey
+            self._signature, grads = survey[0], map(shards.local, request.grads)
             # The address that each gradient has if its storage is freed.
             offsets = [g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads]
             self._freed = np.array(offsets, dtype=np.int64)
@@ -161,8 +161,8 @@ class Plan:
         self._choose_rules(request)
         if any(step <= 2 or Form.of(r) != self._forms[k] for (k, step), r in self._rules.items()):
             return False
-        _, grads, request.written = survey
-        self._addresses = np.array(list(map(Tensor.data_ptr, grads)), dtype=np.int64)
+        _, addresses, request.written = survey
+        self._addresses = np.array(addresses, dtype=np.int64)
         if (self._addresses == self._freed).any():
             return False
         self._bind(request)

@@ -73,7 +73,7 @@ class Request:
         return self._inputs[place]
 
     def survey(self, ours: Sequence[bool], sized: Sequence[bool]) -> tuple[Any, ...]:
-        """All that a plan depends on; the gradients' parts; and the tensors that kernels write.
+        """All that a plan depends on; the gradients' addresses; and the tensors that kernels write.
 
         `ours` picks from the values of all the states, and `sized` the buffers from those.
         """
@@ -95,4 +95,4 @@ class Request:
             list(map(Tensor.storage_offset, grads)),
             list(map(Tensor.is_neg, params + grads)),
         )
-        return signature, grads, written
+        return signature, list(map(Tensor.data_ptr, grads)), written

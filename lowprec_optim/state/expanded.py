@@ -20,6 +20,9 @@ def torch_state(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     to the bit. If parameters are sharded, enter it on every rank.
     """
     store = store_of(optimizer)
+    if any(getattr(state, "aside", None) is not None for state in store.state.values()):
+        yield  # It is nested.
+        return
     store.settle(store.params(), everything=True)
     before: dict[torch.Tensor, LiveState] = {}
     try:

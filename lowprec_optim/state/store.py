@@ -16,7 +16,7 @@ from ..rules.base import Algorithm, Group
 from ..tensors import memory, shards
 from ..transaction import Transaction, Write, commit
 from . import building, reading, variance
-from .entry import Entry, Moment, Source, State
+from .entry import STEP, Entry, Moment, Source, State
 from .naming import Naming
 from .stamp import STAMP, Stamp
 from .view import LiveState, Owner
@@ -176,7 +176,8 @@ class Store:
         if live.keys().isdisjoint(reading.known_keys(algorithm)):
             return dict(live)
         layout = layout_of(present, options, param)
-        fits = STAMP in live and building.has_formats(live, layout) and not live.edits()
+        counted = STAMP in live and getattr(live.get(STEP), "dtype", None) is torch.int64
+        fits = counted and building.has_formats(live, layout) and not live.edits()
         if fits and live[STAMP]:
             return dict(live)
         entry = self.entry(param, group)

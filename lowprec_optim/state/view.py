@@ -75,6 +75,9 @@ class LiveState(dict[str, Any]):
             vars(new).update(vars(state))
         new.owner = owner
         new.update({key: value for key, value in state.items() if key not in keys})
+        counted = aside is not None and stock.step_of(int(aside[STEP]), owner.algorithm)
+        if aside is not None and counted and counted[STEP] == state.get(STEP):
+            new[STEP] = aside[STEP]  # The stock class's count may be a rounded one.
         for key in keys:
             if not dict.__contains__(state, key):
                 if aside is not None:
