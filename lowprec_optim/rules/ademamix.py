@@ -51,7 +51,7 @@ ALGORITHM = Algorithm(
     name="AdEMAMix",
     buffers=(
         Buffer("moment1", "state1", over=_SECOND),
-        Buffer("slow_mean", "state1", over=_SECOND),
+        Buffer("slow_mean", "state1", needs_16_bits="it remembers each rounding error for long"),
         _SECOND,
     ),
     rule=rule_of(ademamix, coefficients),
