@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.gpu.capture import refuse_capture
 from ..backends.program import GRAD_FACTOR, send
 from ..formats.base import GRAD, compute_dtype
 from ..formats.options import OPTIONS
@@ -27,7 +26,6 @@ class Request:
     """Lists are built with `map`: on small tensors, this is most of a step's time."""
 
     def __init__(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
-        refuse_capture()
         self.store, self.groups = store, [group for group, _ in selection]
         self.sizes = [len(params) for _, params in selection]
         params = list(chain.from_iterable(params for _, params in selection))

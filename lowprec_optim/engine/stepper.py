@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends.gpu.capture import refuse_capture
 from ..backends.runner import Runner
 from ..state.store import Store
 from . import clipping
@@ -65,6 +66,7 @@ class Stepper:
         clip: clipping.Clip | None = None,
     ) -> None:
         """Step those of some parameters that have gradients, times a 0-dim `grad_factor`."""
+        refuse_capture()
         for observer in store.ledger.observers:
             observer(Stepping(selection, grad_factor, clip))
         first = next((param for _, params in selection for param in params), None)
