@@ -208,7 +208,7 @@ CASES = [
         shapes=MATRICES,
     ),
 ]
-ELEMENTWISE = [case for case in CASES if case.name not in ("Adafactor", "Muon")]
+ELEMENTWISE = [case for case in CASES if case.name not in ("Adafactor", "Muon", "Prodigy")]
 BY_NAME = {case.name: case for case in CASES}
 
 every_optimizer = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

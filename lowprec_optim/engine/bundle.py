@@ -28,7 +28,8 @@ def bundles(members: Mapping[int, Member]) -> Iterator[list[int]]:
     overlapping = memory.overlapping([member.param for member in members.values()])
     for place in sorted(members, key=lambda place: -members[place].param.numel()):
         param = members[place].param
-        kind = members[place].algorithm, shards.process_groups(param), shards.local(param).device
+        order = tuple(cut.group for cut in cuts.cuts_of(param))
+        kind = members[place].algorithm, order, shards.local(param).device
         kinds.setdefault(place if param in overlapping else kind, []).append(place)
     for places in kinds.values():
         first, bundle, size = members[places[0]].param, list[int](), 0

@@ -97,7 +97,8 @@ class Collectives:
     ) -> dict[int, Tensor]:
         """Apply a function to whole tensors, each on one rank, and return this rank's parts.
 
-        The tensors have one dtype and the same groups. Each cut takes two collectives.
+        The tensors have one dtype, and are cut by the same groups in the same order. Each cut
+        takes two collectives.
         """
         if not any(cuts.values()):
             return function(parts)

@@ -53,6 +53,7 @@ def fit(model, opt, steps, first=1, batch=None):
     for number in range(first, first + steps):
         (x,) = randn([(4, 6)], seed=100 * number + batch)
         opt.zero_grad()
+        getattr(opt, "train", lambda: None)()
         (model(x.to(params_of(opt)[0].dtype)) - 1).square().mean().backward()
         opt.step()
     opt.zero_grad()
@@ -69,6 +70,7 @@ def like(tensor, param):
 def step(opt, grads):
     for param, grad in zip(params_of(opt), grads, strict=True):
         param.grad = like(grad, param)
+    getattr(opt, "train", lambda: None)()
     opt.step()
 
 

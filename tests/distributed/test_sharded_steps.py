@@ -197,11 +197,9 @@ def test_moments_and_scales_can_be_set_on_shards():
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
 @on_ranks(2)
-def test_whole_tensor_optimizers_refuse_shards_and_take_replicas(name):
+def test_whole_tensor_optimizers_take_replicas(name):
     case = BY_NAME[name]
     options = {"shapes": case.shapes, "backend": "torch", "lr": None, **case.options}
-    with pytest.raises(ValueError, match=f"{name} needs each tensor whole"):
-        twins(case.cls, **{**options, "shapes": [(4, 3)]})
     replicated, plain = twins(case.cls, [Replicate()], **options)
     for number in (1, 2, 3):
         step(replicated, randn(case.shapes, number))
