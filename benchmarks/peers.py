@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,23 @@ ADAMW: dict[str, Factory] = {
 BF16_ONLY = ("torchao bf16 SR", "optimi Kahan")
 
 
+def _training(opt: Any) -> Any:
+    """A schedule-free optimizer has to be told."""
+    if hasattr(opt, "train"):
+        opt.train()
+    return opt
+
+
+def _halves(params: list[torch.Tensor]) -> list[dict[str, Any]]:
+    return [{"params": params[::2], "use_muon": True}, {"params": params[1::2], "use_muon": False}]
+
+
+def _muon_and_adamw(params: list[torch.Tensor], lr: float) -> Any:
+    first, second = (group["params"] for group in _halves(params))
+    both = torch.optim.Muon(first, lr), torch.optim.AdamW(second, lr, fused=True)
+    return SimpleNamespace(step=lambda: [opt.step() for opt in both])
+
+
 class Pair(NamedTuple):
     """One of our classes, and the one that it replaces."""
 
@@ -60,11 +78,14 @@ class Pair(NamedTuple):
     options: dict[str, Any]
 
     def sides(self) -> dict[str, Factory]:
-        ours = lazy("lowprec_optim", self.name, **self.options)
+        def ours(params: list[torch.Tensor], **more: Any) -> Any:
+            given = _halves(params) if self.name == "MuonAdamW" else params
+            return _training(getattr(lp, self.name)(given, **self.options, **more))
+
         return {
             OURS: partial(ours, moment_dtype="fp16"),
             INT8: partial(ours, moment_dtype="int8"),
-            STOCK: partial(self.stock, **self.options),
+            STOCK: lambda params, **more: _training(self.stock(params, **self.options, **more)),
         }
 
 
@@ -80,7 +101,12 @@ FAMILY = {
     "Lion": _pair("Lion", "lion_pytorch"),
     "Adafactor": _adafactor(),
     "Adafactor with beta1": _adafactor(beta1=0.9),
+    "Adagrad": _pair("Adagrad", "torch.optim"),
+    "AdEMAMix": _pair("AdEMAMix", "bitsandbytes.optim"),
+    "AdamWScheduleFree": _pair("AdamWScheduleFree", "schedulefree"),
+    "Prodigy": _pair("Prodigy", "prodigyopt"),
     "Muon": _pair("Muon", "torch.optim"),
+    "MuonAdamW": Pair("MuonAdamW", _muon_and_adamw, {}),
 }
 
 

@@ -88,4 +88,4 @@ def test_our_own_record_beats_the_settings():
     new.load_state_dict(saved)
     assert "\nLion at step 1" in str(lp.inspect(saved)) and len(new.state) == len(params_of(new))
     with pytest.raises(lp.CheckpointError, match="'Tiger', which this lowprec_optim does not have"):
-        new.load_state_dict({**saved, "lowprec_algorithms": ["Tiger"]})
+        new.load_state_dict({**saved, "lowprec_algorithms": {"0 Tiger": {}}})

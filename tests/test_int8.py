@@ -407,3 +407,14 @@ def test_clipping_and_stepping_in_backward_store_what_a_plain_step_does():
     assert all(
         error(each[key], clipped[key]) < 2e-3 for each in (inside, in_backward) for key in each
     )
+
+
+@pytest.mark.long
+def test_a_slow_mean_is_not_lost_in_rounding():
+    grads = load_file(DATA / "distilgpt2_runs.safetensors")["transformer.h.2.mlp.c_fc.weight"]
+    grads = [grads[index].view(16, 256) for index in torch.randint(150, (3000,))]
+    ours, wide = (
+        last_updates(lp.AdEMAMix([torch.zeros(16, 256)], lr=1.0, moment_dtype=name), grads)
+        for name in ("int8", "fp32")
+    )
+    assert error(ours, wide) <= 0.07

@@ -11,7 +11,12 @@ from .takeover import assert_continues, assert_file_opens, assert_stays_small, s
 
 FOLDER = DATA / "bitsandbytes"
 NESTED = "__bnb_optimizer_quant_state__"
-RUNS = [("AdamW8bit", lp.AdamW), ("Lion8bit", lp.Lion), ("PagedAdam32bit", lp.Adam)]
+RUNS = [
+    ("AdamW8bit", lp.AdamW),
+    ("Lion8bit", lp.Lion),
+    ("AdEMAMix8bit", lp.AdEMAMix),
+    ("PagedAdam32bit", lp.Adam),
+]
 
 
 def load(name="AdamW8bit"):
@@ -27,7 +32,7 @@ def test_the_run_continues(name, cls, nested):
     assert_continues(cls, record)
 
 
-@pytest.mark.parametrize(("name", "cls"), RUNS[:2])
+@pytest.mark.parametrize(("name", "cls"), RUNS[:3])
 def test_8_bits_stay_8_bits(name, cls):
     assert_stays_small(cls, load(name))
 
@@ -69,7 +74,7 @@ def test_a_parameter_that_never_stepped_and_a_run_that_never_began():
         assert opt.param_groups[0]["decoupled_weight_decay"] and "alpha" not in opt.param_groups[0]
 
 
-@pytest.mark.parametrize("name", ["AdEMAMix", "RMSprop", "Adagrad", "SGD", "LAMB", "LARS"])
+@pytest.mark.parametrize("name", ["RMSprop", "Adagrad", "SGD", "LAMB", "LARS"])
 def test_its_other_optimizers_are_refused_by_name(name):
     params = [torch.zeros(3, requires_grad=True)]
     for read in (lp.inspect, lp.AdamW(params).load_state_dict, lp.Lion(params).load_state_dict):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..rules import adam, lion
+from ..rules import adam, ademamix, lion
 from ..rules.base import Algorithm, Group
 from ..state import checks
 from ..state.entry import Source
@@ -27,10 +27,20 @@ _OF_ADEMAMIX = ("alpha", "t_alpha", "t_beta3")
 """Settings that Adam's groups have too, and ignore."""
 
 
+def has_codes(state: Mapping[str, Any]) -> bool:
+    return getattr(state.get("state1"), "dtype", None) is torch.uint8
+
+
 def wrote(states: Sequence[Mapping[str, Any]], groups: Sequence[Group]) -> bool:
+    """Whether a state dict is its own, and not already in the layout of a stock class."""
+    if any(_NESTED in state or has_codes(state) for state in states):
+        return True
+    betas = groups[0].get("betas")
+    if isinstance(betas, Sequence) and len(betas) == 3:
+        return False  # In 32 bits, its AdEMAMix is the stock class of ours.
     if any(states):
-        return any("state1" in state or _NESTED in state for state in states)
-    return all(group.keys() >= set(_OF_ADEMAMIX) and len(group["betas"]) == 2 for group in groups)
+        return any("state1" in state for state in states)
+    return groups[0].keys() >= set(_OF_ADEMAMIX)
 
 
 def unnested(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,8 +52,8 @@ def unnested(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _refusal(name: str) -> CheckpointError:
     return CheckpointError(
-        f"The checkpoint is of bitsandbytes' {name}. Of its optimizers, only Adam, AdamW and Lion "
-        "can be taken over."
+        f"The checkpoint is of bitsandbytes' {name}. Of its optimizers, only Adam, AdamW, "
+        "AdEMAMix and Lion can be taken over."
     )
 
 
@@ -59,10 +69,8 @@ def algorithm_of(group: Group, keys: set[str]) -> Algorithm:
         raise CheckpointError(
             "The checkpoint is of bitsandbytes with block_wise=False, which cannot be taken over."
         )
-    if two and third:
-        raise _refusal("AdEMAMix")
     if two:
-        return adam.ALGORITHM
+        return ademamix.ALGORITHM if third else adam.ALGORITHM
     if checks.number("eps", group.get("eps")):
         raise _refusal("RMSprop" if first else "Adagrad")
     # SGD keeps its dampening, which it ignores and which is 0 by default, where Lion has beta2.
@@ -72,6 +80,8 @@ def algorithm_of(group: Group, keys: set[str]) -> Algorithm:
 
 
 def stock_group(group: Group, algorithm: Algorithm) -> dict[str, Any]:
+    if algorithm is ademamix.ALGORITHM:
+        return dict(group)
     unused = ("eps",) if algorithm is lion.ALGORITHM else _OF_ADEMAMIX
     # Its Adam decays as AdamW does, and ignores `amsgrad`.
     added = (
@@ -101,8 +111,10 @@ def _moment(name: str, state: dict[str, Any], number: int) -> Source:
             raise CheckpointError(f"{stored.key!r} is {stored.dtype}: it was cast on the way.")
         return stored
     table, maxima = (_take(name, state, f"{key}{number}") for key in ("qmap", "absmax"))
+    # AdEMAMix stacks two moments, each with blocks of its own.
+    stack = stored.shape[:1] if len(maxima.shape) == 2 else ()
     for block in _BLOCKS:
-        if maxima.shape == (-(-math.prod(stored.shape) // block),):
+        if maxima.shape == (*stack, -(-math.prod(stored.shape[len(stack) :]) // block)):
             return codebook.decoded(stored, table, maxima, block)
     raise CheckpointError(
         f"{maxima.key!r} has the shape {list(maxima.shape)}, which fits no block size."
@@ -118,5 +130,5 @@ def stock_state(name: str, state: Mapping[str, Any], algorithm: Algorithm) -> di
             "lowprec_optim does not have. Use max_grad_norm.",
             stacklevel=2,
         )
-    keys = ("exp_avg", "exp_avg_sq") if algorithm is adam.ALGORITHM else ("exp_avg",)
+    keys = dict.fromkeys(b.stock_key for b in algorithm.buffers if b.name != "moment2_max")
     return {key: _moment(name, rest, number) for number, key in enumerate(keys, 1)} | rest

@@ -13,7 +13,7 @@ _PIECE = 2**18
 
 
 def decoded(codes: Source, table: Source, maxima: Source, block: int) -> Source:
-    """The moment in fp32, computed whenever it is read."""
+    """The moment in fp32, computed whenever it is read. Each row of `maxima` is of one in a stack."""
     if table.shape != (256,):
         raise CheckpointError(f"{table.key!r} has the shape {list(table.shape)}, not [256].")
     for source in (table, maxima):
@@ -23,16 +23,17 @@ def decoded(codes: Source, table: Source, maxima: Source, block: int) -> Source:
             )
 
     def read() -> Tensor:
-        flat, values, sizes = codes.read().flatten(), table.read(), maxima.read()
+        values, sizes = table.read(), torch.atleast_2d(maxima.read())
         if not (values.abs() <= 1).all():
             raise CheckpointError(f"{table.key!r} is damaged: it has values beyond -1 to 1.")
         if (sizes < 0).any():
             raise CheckpointError(f"{maxima.key!r} is damaged: it has negative values.")
+        flat = codes.read().reshape(len(sizes), -1)
         values, sizes = values.to(flat.device), sizes.to(flat.device)
         moment, count = torch.empty_like(flat, dtype=torch.float32), max(1, _PIECE // block)
-        pieces = flat.split(count * block), sizes.split(count), moment.split(count * block)
-        for some, their_sizes, out in zip(*pieces, strict=True):
-            out.copy_(values[some.int()] * their_sizes.repeat_interleave(block)[: len(some)])
+        pieces = (t.split(n, dim=1) for t, n in ((flat, count * block), (sizes, count)))
+        for some, scales, out in zip(*pieces, moment.split(count * block, dim=1), strict=True):
+            out.copy_(values[some.int()] * scales.repeat_interleave(block, 1)[:, : some.shape[1]])
         return moment.view(codes.shape)
 
     return Source(codes.key, codes.shape, torch.float32, read)

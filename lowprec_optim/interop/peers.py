@@ -7,8 +7,6 @@ gets `moment_dtype="int8"`, so that an optimizer without that option keeps the s
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from ..state import names
 from . import bitsandbytes, torchao
 
@@ -18,7 +16,7 @@ _EIGHT_BITS = {"moment_dtype": "int8"}
 def _of_bitsandbytes(state_dict: Mapping[str, Any], name_of: Mapping[Any, str]) -> dict[str, Any]:
     states = {key: bitsandbytes.unnested(state) for key, state in state_dict["state"].items()}
     keys = {key for state in states.values() for key in state}
-    small = any(getattr(s.get("state1"), "dtype", None) is torch.uint8 for s in states.values())
+    small = any(map(bitsandbytes.has_codes, states.values()))
     groups = []
     for group in state_dict["param_groups"]:
         algorithm = bitsandbytes.algorithm_of(group, keys)

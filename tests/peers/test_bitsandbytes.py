@@ -15,10 +15,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not support
 NESTED = "__bnb_optimizer_quant_state__"
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "Lion"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "Lion", "AdEMAMix"])
 @pytest.mark.parametrize("paged", ["", "Paged"])
 @pytest.mark.parametrize("bits", ["", "8bit", "32bit"])
 def test_the_run_continues(name, paged, bits, tmp_path):
+    if (name, bits) == ("AdEMAMix", "32bit"):
+        pytest.skip("That class cannot step in bitsandbytes 0.50.2.")
     cls, run = getattr(lp, name), record(paged + name + bits, [(64, 64), (7, 5, 11, 13), (5,)])
     for state in run["optimizer"]["state"].values() if paged else ():
         # What paging adds to a tensor on a GPU, and `torch.save` keeps.
