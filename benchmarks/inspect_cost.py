@@ -23,6 +23,7 @@ import lowprec_optim as lp
 
 TENSORS = 16
 EVERY = 50
+ITEM_SIZES = {"int8": 1, "fp16": 2, "fp32": 4}
 MODELS = {
     "GPT-2 block x 4": [(768, 2304), (768, 768), (768, 3072), (3072, 768), *[(768,)] * 8] * 4,
     "MLP of 784-256-10": [(256, 784), (256,), (10, 256), (10,)],
@@ -42,7 +43,7 @@ def memory(field: str) -> int:
 
 def write_file(path: Path, dtype: str, size: int) -> int:
     """A file of about `size` bytes. Returns the size of its largest tensor."""
-    itemsize = 4 if dtype == "fp32" else 2
+    itemsize = ITEM_SIZES[dtype]
     weight = torch.zeros(size // (2 * TENSORS * itemsize), requires_grad=True)
     optimizer = lp.AdamW([weight], moment_dtype=dtype)
     weight.grad = torch.randn_like(weight)
@@ -106,22 +107,26 @@ def main() -> int:
     met = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "optimizer.safetensors")
-        for dtype in ("fp16", "fp32"):
+        print("\n| `lp.inspect` on | s | against reading the file | more memory, MB |")
+        print("| --- | --- | --- | --- |")
+        for dtype in ITEM_SIZES:
             largest = write_file(path, dtype, int(args.gigabytes * 1e9))
             # In a new process, whose peak memory is that of inspecting alone.
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 reading, inspecting, added = pool.apply(measure_file, (path,))
             met += [inspecting < 10 * reading, added < 2 * largest + 32e6]
             print(
-                f"inspect, {path.stat().st_size / 1e9:.2f} GB of {dtype}: {inspecting:.2f} s, "
-                f"{inspecting / reading:.1f}x reading it from the page cache ({reading:.2f} s); "
-                f"{added / 1e6:.0f} MB more memory, largest tensor {largest / 1e6:.0f} MB"
+                f"| {path.stat().st_size / 1e9:.1f} GB of {dtype} | {inspecting:.1f} | "
+                f"{inspecting / reading:.1f}x | {added / 1e6:.0f} |"
             )
+        print(f"\n| `History(every={EVERY})` on | share of the optimizer's time | with `path` |")
+        print("| --- | --- | --- |")
         for name, shapes in MODELS.items():
-            for log in (None, Path(folder, "history.jsonl")):
-                share = history_share(shapes, args.device, log)
-                met.append(share < 0.02)
-                print(f"History(every={EVERY}{', path' if log else ''}), {name}: {share:.2%}")
+            logs = None, Path(folder, "history.jsonl")
+            shares = [history_share(shapes, args.device, log) for log in logs]
+            met += (share < 0.02 for share in shares)
+            print(f"| {name} | {shares[0]:.1%} | {shares[1]:.1%} |")
+        print()
     print("All goals met." if all(met) else "A goal was missed.")
     return int(not all(met))
 

@@ -36,6 +36,7 @@ class PlainScheme(torch.optim.AdamW):
 
 
 OURS, INT8, STOCK = "ours fp16", "ours int8", "stock"
+FORMATS = ("fp32", "bf16", "fp16", "int8")
 FUSED, BNB, TORCHAO = "torch fused", "bitsandbytes 8-bit", "torchao 8-bit"
 ADAMW: dict[str, Factory] = {
     OURS: partial(lp.AdamW, moment_dtype="fp16"),
@@ -83,8 +84,7 @@ class Pair(NamedTuple):
             return _training(getattr(lp, self.name)(given, **self.options, **more))
 
         return {
-            OURS: partial(ours, moment_dtype="fp16"),
-            INT8: partial(ours, moment_dtype="int8"),
+            **{f"ours {name}": partial(ours, moment_dtype=name) for name in FORMATS},
             STOCK: lambda params, **more: _training(self.stock(params, **self.options, **more)),
         }
 

@@ -21,6 +21,7 @@ from .peers import (
     BF16_ONLY,
     BNB,
     FAMILY,
+    FORMATS,
     FUSED,
     INT8,
     OURS,
@@ -215,12 +216,13 @@ def checkpoints(device: torch.device) -> dict[str, Any]:
 
 
 def family(device: torch.device) -> dict[str, Any]:
-    results, names = {}, (STOCK, OURS, INT8)
+    formats = FORMATS if device.type == "xla" else ("fp16", "int8")
+    results, names = {}, (STOCK, *(f"ours {name}" for name in formats))
     for name, pair in FAMILY.items():
         shapes = MATRICES[:4] if "Muon" in name else MATRICES
         params = parameters(shapes, torch.float32, device)
         try:
-            contenders = {side: make(params, lr=1e-3).step for side, make in pair.sides().items()}
+            contenders = {side: pair.sides()[side](params, lr=1e-3).step for side in names}
         except ImportError as error:
             print(f"{name} did not run: {error}", file=sys.stderr)
             continue
