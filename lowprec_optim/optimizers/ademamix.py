@@ -40,8 +40,14 @@ class AdEMAMix(Optimizer):
         if optim_bits not in (8, 32):
             raise ValueError(f"Invalid optim_bits: {optim_bits!r}. Choose 8 or 32.")
         moment_dtype = "int8" if optim_bits == 8 and moment_dtype is None else moment_dtype
-        defaults = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
-        defaults |= {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
+        defaults = {
+            "lr": lr,
+            "betas": tuple(betas),
+            "eps": eps,
+            "weight_decay": weight_decay,
+            **slow,
+        }
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
 

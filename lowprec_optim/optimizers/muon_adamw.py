@@ -18,7 +18,7 @@ _TOP_HEADS = ("fc", "output", "out")  # Deeper in a model, these name hidden lay
 _NOT_HIDDEN = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
-def _head(model: nn.Module) -> list[nn.Module]:
+def _head(model: nn.Module) -> list[Any]:
     """The output layers: as the model says, else by their names, else the last linear one."""
     if (own := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
         return [own]

@@ -33,12 +33,12 @@ SHARED = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
 """What all groups have in common."""
 
 
-def _gradient(w: Tensor, g: Tensor, k: Any) -> Tensor:
-    return k.weight_decay * w + g if k.coupled else g  # type: ignore[no-any-return]
+def _gradient(w: Tensor, g: Tensor, k: Any) -> Any:
+    return k.weight_decay * w + g if k.coupled else g
 
 
-def _s(g: Tensor, moments: Moments, k: Any) -> Tensor:
-    return k.beta3 * moments["s"] + k.s_gain * g  # type: ignore[no-any-return]
+def _s(g: Tensor, moments: Moments, k: Any) -> Any:
+    return k.beta3 * moments["s"] + k.s_gain * g
 
 
 def progress_made(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:

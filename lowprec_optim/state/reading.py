@@ -197,8 +197,10 @@ def _sources(
                 f"{spec.dtype} of the shape {list(spec.shape(shape))}."
             )
     numbers = {key: shards.local(sources[key].read()) for key in fmt.tensors if key != fmt.key}
-    if key := fmt.damage({key: xla.copyable(tensor) for key, tensor in numbers.items()}):
-        raise CheckpointError(f"{sources[key].key!r} is damaged: no block can have such numbers.")
+    if damaged := fmt.damage({key: xla.copyable(tensor) for key, tensor in numbers.items()}):
+        raise CheckpointError(
+            f"{sources[damaged].key!r} is damaged: no block can have such numbers."
+        )
     return sources
 
 

@@ -146,7 +146,7 @@ class Store:
 
     def adopt(self) -> None:
         """Give a view to states that came as plain dicts."""
-        self.state.default_factory = LiveState  # type: ignore[attr-defined]
+        self.state.default_factory = LiveState
         self.ledger.naming.remember(self.groups)
         for group in self.groups:
             for param in filter(self.state.get, group["params"]):

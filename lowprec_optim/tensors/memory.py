@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .shards import PLAIN, is_dtensor, local
+from .xla import on_xla
 
 
 def addressable(tensor: Tensor) -> bool:
@@ -16,7 +17,7 @@ def addressable(tensor: Tensor) -> bool:
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage no longer reaches its last element, as FSDP and offloading leave it."""
     stored = tensor.layout == torch.strided and addressable(tensor) and tensor.numel()
-    if not stored or tensor.is_xla or tensor.is_meta or tensor._is_zerotensor():
+    if not stored or on_xla(tensor) or tensor.is_meta or tensor._is_zerotensor():
         return False
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
@@ -47,7 +48,7 @@ def is_shared(value: object) -> bool:
 
 def overlapping(tensors: Sequence[Tensor]) -> set[Tensor]:
     """Those of some tensors that share memory with another."""
-    plain = [t for t in tensors if type(t) in PLAIN and not t.is_xla and t.data_ptr()]
+    plain = [t for t in tensors if type(t) in PLAIN and not on_xla(t) and t.data_ptr()]
     shared, end, last = set[Tensor](), 0, None
     for tensor in sorted(plain, key=Tensor.data_ptr):
         if last is not None and tensor.data_ptr() < end:
