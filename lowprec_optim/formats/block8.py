@@ -13,17 +13,24 @@ from torch import Tensor
 
 from . import dither
 from .base import GRAD, Extent, Format, Ops, Range, Spec, Tensors
-from .bits import finite_size, from_bits, to_bits
+from .bits import INFINITY, SIGN, finite_size, from_bits, to_bits
 
 _STEPS = 252
 """Codes 1 to 253 are a divisor's grid. 0 is zero, 254 is inf and 255 is NaN."""
 _INFINITE, _LARGEST_CODE, _NAN = 254, 127, -128
+_LIFT = 256
+"""Makes every position positive, and drops out when a code is cut to 8 bits."""
 _IDLE_DEPTH = 2.0**-16
 
 
-def _codes(position: Tensor, fraction: Tensor) -> Tensor:
-    """Round positions that are not negative: up with the chance of what lies past the point."""
-    return (position + fraction).to(torch.int32)
+def _dithered(position: Tensor, ops: Ops) -> Tensor:
+    """A position among the codes, plus `_LIFT`, plus the dither as a number between 0 and 1.
+
+    Dropping the fraction then rounds up with the chance of what lay past the point. The dither
+    keeps 2^-14 away from 0 and 1, so that a position on the grid stays there, rounding and all.
+    """
+    phase = (ops.phase(dither.BLOCK_STREAM) + SIGN).to(torch.float32)
+    return position + (phase * (2.0**-32 - 2.0**-45) + (_LIFT + 0.5))
 
 
 class Block8(Format):
@@ -84,7 +91,11 @@ class Divisor8(Block8):
     def _at(self, code: Tensor | int, tensors: Tensors) -> Tensor:
         least, step = (tensors[key] for key in self.number_keys)
         stride = step.to(torch.int32)
-        return from_bits(to_bits(torch.where(least > 0, least, 1.0)) - stride + code * stride)
+        return from_bits(self._origin(least, stride) + code * stride)
+
+    def _origin(self, least: Tensor, stride: Tensor) -> Tensor:
+        """The bits that code 0 would have, if it were on the grid."""
+        return to_bits(torch.where(least > 0, least, 1.0)) - stride
 
     def divisor(self, tensors: Tensors) -> Tensor:
         """The stored roots, with a finite and positive stand-in for zero, inf and NaN."""
@@ -92,10 +103,9 @@ class Divisor8(Block8):
 
     def read(self, tensors: Tensors) -> Tensor:
         code = tensors[self.key].to(torch.int32)
-        special = from_bits(code * 2**22 + 2**30)  # The bits of inf for 254, and of NaN for 255.
-        return torch.where(
-            code < _INFINITE, torch.where(code > 0, self._at(code, tensors), 0.0), special
-        )
+        bits = torch.where(code > 0, to_bits(self._at(code, tensors)), 0)
+        # The bits after inf's are a NaN's.
+        return from_bits(torch.where(code >= _INFINITE, code + (INFINITY - _INFINITE), bits))
 
     def damage(self, tensors: Tensors) -> str | None:
         least, step = (tensors[key] for key in self.number_keys)
@@ -113,25 +123,28 @@ class Divisor8(Block8):
         unit = self.unit(tensors[self.scale_key])
         old, top = self.read(tensors) * unit, self._at(_STEPS + 1, tensors) * (unit * _IDLE_DEPTH)
         idle = tensors[GRAD].to(torch.float32) == 0
-        return torch.where(idle & (old < top) & (value < old), old, value)
+        lowest = torch.where(old < top, old, top)
+        return torch.where(idle, torch.where(lowest > value, lowest, value), value)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        value, limit = self._narrowed(value), self.range.limit
-        value = self._held(value, tensors) if GRAD in tensors else value
+        value, (floor, _, limit) = self._narrowed(value), self.range
+        value = self._held(value, tensors) if GRAD in tensors else value.abs()  # No -0.
         finite = value < math.inf
-        size = torch.where(finite, value, 0.0).clamp(max=limit)
-        most = ops.block_max(size)
+        value = torch.where(finite, value.clamp(max=limit), value)
+        most = ops.block_max(torch.where(finite, value, 0.0))
         # The ends of the grid are exact. Rounded ones would move with the dither, and bias it.
-        least = ops.block_min(torch.where(size > 0, size, limit))
-        least = torch.where(most > 0, least, 0.0)
-        span = (to_bits(most) - to_bits(least)).to(torch.float32)
-        step = ((span * (1 / _STEPS)).to(torch.int32) + 1).to(torch.float32)
-        position = (to_bits(size) - to_bits(least)).to(torch.float32) * (1.0 / step)
-        code = _codes(position, dither.fraction(ops.phase(dither.BLOCK_STREAM))) + 1
-        special = torch.where(finite, 0.0, torch.where(value > 0, _INFINITE, _INFINITE + 1.0))
-        code = torch.where(size > 0, code, special.to(torch.int32))
+        least = ops.block_min(torch.where(value > 0, value, math.inf)).clamp(min=floor)
+        used = most >= floor
+        span = torch.where(used, to_bits(most) - to_bits(least), 0).to(torch.float32)
+        least = torch.where(used, least, 0.0)
+        # A little too long, so that no rounding below can carry the most past the last step.
+        stride = (span * ((1 + 2.0**-20) / _STEPS)).to(torch.int32) + 1
+        step = stride.to(torch.float32)
+        position = (to_bits(value) - self._origin(least, stride)).to(torch.float32) * (1.0 / step)
+        # Zero lies far below any grid, and inf far above.
+        code = _dithered(position, ops).clamp(_LIFT, _LIFT + _INFINITE).to(torch.int32)
         return {
-            self.key: code.to(self.dtype),
+            self.key: torch.where(value == value, code, _INFINITE + 1).to(self.dtype),
             **dict(zip(self.number_keys, (least, step), strict=True)),
         }
 
@@ -142,16 +155,21 @@ class Mean8(Block8):
     The squares put more of the grid near zero, where most elements are.
     """
 
-    def _peak(self, size: Tensor, ops: Ops) -> Tensor:
-        return ops.block_max(size).clamp(self.range.floor, self.range.limit)
+    def _peak(self, value: Tensor, ops: Ops) -> Tensor:
+        return ops.block_max(finite_size(value)).clamp(min=self.range.floor)
 
-    def _stored(self, code: Tensor, value: Tensor, peak: Tensor) -> dict[str, Tensor]:
-        code = torch.where(value.abs() < math.inf, code, _NAN)
-        return {self.key: code.to(self.dtype), self.number_keys[0]: peak}
+    def _stored(self, position: Tensor, peak: Tensor, ops: Ops) -> dict[str, Tensor]:
+        code = _dithered(position, ops)
+        # NaN and inf go one code past either end, which is -128 both ways.
+        code = torch.where(code < _LIFT - _NAN, code, _LIFT - _NAN).clamp(min=_LIFT + _NAN)
+        return {
+            self.key: code.to(torch.int32).to(self.dtype),
+            self.number_keys[0]: peak.clamp(max=self.range.limit),
+        }
 
     def _code(self, tensors: Tensors) -> Tensor:
-        code = tensors[self.key].to(torch.float32)
-        return torch.where(code > _NAN, code, math.nan)
+        code = tensors[self.key].to(torch.int32)
+        return torch.where(code > _NAN, code.to(torch.float32), math.nan)
 
     def read(self, tensors: Tensors) -> Tensor:
         code = self._code(tensors)
@@ -159,14 +177,12 @@ class Mean8(Block8):
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         value = self._narrowed(value)
-        size = finite_size(value)
-        peak = self._peak(size, ops)
-        square = (size * (_LARGEST_CODE**2 / peak)).clamp(max=_LARGEST_CODE**2)
+        peak = self._peak(value, ops)
+        square = value.abs() * (_LARGEST_CODE**2 / peak)
         # Dithered between two squares. Dithering the root would make every value too large.
         below = square.sqrt().to(torch.int32).to(torch.float32)
         position = below + (square - below * below) / (2 * below + 1)
-        code = _codes(position, dither.fraction(ops.phase(dither.BLOCK_STREAM)))
-        return self._stored(torch.where(value < 0, -code, code), value, peak)
+        return self._stored(torch.where(value < 0, -position, position), peak, ops)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +190,7 @@ class Ratio8(Mean8):
     """A mean over its divisor as stored, in even steps up to the block's peak. -128 is NaN.
 
     The ratio has almost no dynamic range, so an element with a tiny divisor takes no noise from
-    larger neighbours. It is of stored values, so editing either scale leaves the other moment alone.
+    larger neighbours. It is of stored values, so editing one scale leaves the other moment alone.
     """
 
     over: Divisor8
@@ -193,7 +209,5 @@ class Ratio8(Mean8):
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         ratio = self._narrowed(value) / self.over.divisor(tensors)
-        peak = self._peak(finite_size(ratio), ops)
-        fraction = dither.fraction(ops.phase(dither.BLOCK_STREAM))
-        code = _codes(ratio * (_LARGEST_CODE / peak), fraction - _NAN) + _NAN
-        return self._stored(code, ratio, peak)
+        peak = self._peak(ratio, ops)
+        return self._stored(ratio * (_LARGEST_CODE / peak), peak, ops)
