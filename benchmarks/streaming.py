@@ -1,30 +1,36 @@
-"""The limit: moving the bytes of a step with 16-bit moments, and computing nothing."""
+"""The limit: moving the bytes of a step, and computing nothing."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
-import numba
 import numpy as np
 import torch
 
 
-@numba.njit(parallel=True)
-def _stream(weight: np.ndarray, grad: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
-    for i in numba.prange(len(weight)):
-        weight[i] ^= grad[i]
-        first[i] += 1
-        second[i] += 1
+@cache
+def _loop() -> Callable[..., None]:
+    import numba  # Only the CPU needs it.
+
+    @numba.njit(parallel=True)
+    def stream(weight: np.ndarray, grad: np.ndarray, first: np.ndarray, second: np.ndarray) -> None:
+        for i in numba.prange(len(weight)):
+            weight[i] ^= grad[i]
+            first[i] += 1
+            second[i] += 1
+
+    threads = torch.get_num_threads()
+    numba.set_num_threads(threads)
+    torch.set_num_threads(threads)  # numba's pool has overwritten it.
+    return stream
 
 
-def streaming(params: Sequence[torch.Tensor]) -> Callable[[], None]:
+def streaming(params: Sequence[torch.Tensor], moment_bytes: int = 2) -> Callable[[], None]:
     """One loop over as many elements. On an accelerator, one copy of as many bytes."""
     count, size, device = sum(p.numel() for p in params), params[0].element_size(), params[0].device
     if device.type != "cpu":
-        source, target = (
-            torch.ones(count * (3 * size + 8) // 2, dtype=torch.uint8, device=device) for _ in "ab"
-        )
+        half = count * (3 * size + 4 * moment_bytes) // 2
+        source, target = (torch.ones(half, dtype=torch.uint8, device=device) for _ in "ab")
         return lambda: target.copy_(source)
-    arrays = [np.ones(count, f"i{each}") for each in (size, size, 2, 2)]
-    threads = torch.get_num_threads()
-    numba.set_num_threads(threads)
-    torch.set_num_threads(threads)
-    return lambda: _stream(*arrays)
+    arrays = [np.ones(count, f"i{each}") for each in (size, size, moment_bytes, moment_bytes)]
+    stream = _loop()
+    return lambda: stream(*arrays)

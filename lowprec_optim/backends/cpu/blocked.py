@@ -1,10 +1,12 @@
 """The loops over one tile that has blocks.
 
 What follows a reduction cannot start before the reduction has seen its whole block. So the program
-is cut there into stages, each a loop over the tile, and what a later stage needs waits in the cache.
-A stage takes all the tile's blocks before the next begins, which hides the reductions' latency.
+is cut there into stages, and what a later stage needs waits in the cache. A stage first computes
+what is the same for a whole block, with a lane for each of the tile's blocks, and then loops over
+the elements.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -19,11 +21,18 @@ from ...formats.blocks import BLOCK
 from ...formats.scaled16 import Scaled16
 from .. import table
 from ..tracing import Symbol
-from .chunk import LANES, Chunk, Tile
-from .emitter import I64, Extreme
+from .chunk import TILE, Chunk, Tile
+from .emitter import FIRST, I64, Span
+from .extreme import BlockExtremes, Extreme
 from .graph import Graph, Node
 
-_BLOCK_MAX, _BLOCK_MIN, _TILE_MAX = _REDUCTIONS = ("block_max", "block_min", "tile_max")
+_BLOCKS = TILE // BLOCK
+
+
+def _is_cheap(node: Node) -> bool:
+    """Whether computing it again costs less than storing and loading it."""
+    masks = node.op == "and" and node.operands[1].fixed is not None
+    return masks or node.op == "bitcast" or node.dtype == torch.bool
 
 
 class BlockedTile:
@@ -32,161 +41,187 @@ class BlockedTile:
     def __init__(self, chunk: Chunk, tile: Tile, firsts: dict[Scaled16, Any]) -> None:
         self._chunk, self._tile, self._firsts = chunk, tile, firsts
         self._e, self._b, self._graph = chunk.e, chunk.b, Graph(chunk.e)
-        phases = (partial(chunk.phase, stream) for stream in range(dither.STREAMS))
-        self._phases = [self._graph.input(torch.int32, phase) for phase in phases]
-        self._per_element = {phase.handle for phase in self._phases}
+        first, stop = (self._b.udiv(place, I64(BLOCK)) for place in (tile.place, tile.end))
+        self._blocks = self._e.up_to(first, stop, _BLOCKS)
+        self._block_count = self._b.sub(stop, first)
+        self._per_element: set[Node] = set()
         """The other nodes have one value for a block."""
+        self._shared: dict[int, dict[Node, None]] = defaultdict(dict)
+        """Those of them that each stage's elements use."""
+        self._reductions: dict[Node, Extreme] = {}
         self._peaks: dict[Scaled16, Extreme] = {}
-        self._tile_maxima: dict[Node, Extreme] = {}
+        self._start = tile.start
+        """The first element of the block that is being written out."""
+        self._walks = self._e.allocate(BLOCK)
+        self._e.store(self._walks, Span(FIRST.index, BLOCK), chunk.across(BLOCK))
+        self._phases = [self._phase(stream) for stream in range(dither.STREAMS)]
+
+    def _phase(self, stream: int) -> Any:
+        """The sum of a part for the place in the block and a part for the block."""
+        chunk, graph = self._chunk, self._graph
+
+        def of_element(span: Span) -> Any:
+            within = Span(self._b.sub(span.index, self._start), span.lanes)
+            return self._e.load(self._walks, within, torch.int32)
+
+        def of_block(span: Span) -> Any:
+            return (chunk.walk(span.index) + chunk.across(span.lanes)) * BLOCK
+
+        own, shared = (graph.input(torch.int32, source) for source in (of_element, of_block))
+        self._per_element.add(own.handle)
+        own.handle.stage = int(stream != dither.WEIGHT_STREAM)  # Moments wait for a reduction.
+        return own + (shared + graph.fixed(chunk.offsets[stream]))
 
     def phase(self, stream: int) -> Any:
         return self._phases[stream]
 
-    def _reduce(self, op: str, sizes: Any) -> Any:
-        node = Node(torch.float32, op=op, operands=(sizes.handle,))
-        return Symbol(self._graph, self._graph.nodes.setdefault(node, node), torch.float32)
+    def _reduce(self, sizes: Any, extreme: Extreme) -> Any:
+        node, neutral = sizes.handle, self._graph.constant(extreme.neutral, torch.float32)
+        operands = (node,)
+        if node.op == "where" and node.operands[2] is neutral and self._e.has_masks:
+            operands = node.operands[1::-1]
+        node = Node(torch.float32, operands=operands)
+        self._reductions[node] = extreme
+        return Symbol(self._graph, node, torch.float32)
 
     def block_max(self, sizes: Any) -> Any:
-        return self._reduce(_BLOCK_MAX, sizes)
+        return self._reduce(sizes, BlockExtremes(self._e, False, _BLOCKS))
 
     def block_min(self, sizes: Any) -> Any:
-        return self._reduce(_BLOCK_MIN, sizes)
+        return self._reduce(sizes, BlockExtremes(self._e, True, _BLOCKS))
 
     def shift(self, fmt: Any, value: Any) -> Any:
-        peak = self._reduce(_TILE_MAX, finite_size(value))
-        self._peaks[fmt] = self._tile_maxima[peak.handle] = Extreme(self._e, width=LANES)
+        self._peaks[fmt] = Extreme(self._e)
+        peak = self._reduce(finite_size(value), self._peaks[fmt])
         return fmt.tile_shift(peak, self._graph.fixed(self._firsts[fmt]))
 
     def run(self, scalars: dict[str, Any]) -> dict[Scaled16, tuple[Any, Any]]:
         """Write the loops. Returns the tile's peak and shift for each rescaled moment."""
         chunk, graph, program = self._chunk, self._graph, self._chunk.program
         tensors = {key: graph.fixed(value) for key, value in scalars.items()}
-        for key in (*program.keys(Extent.ELEMENT), *program.keys(Extent.BLOCK)):
-            tensors[key] = graph.input(program.tensors[key].dtype, partial(chunk.load, key))
-        self._per_element |= {tensors[key].handle for key in program.keys(Extent.ELEMENT)}
+        for key in program.keys(Extent.ELEMENT):
+            tensors[key] = graph.input(program.tensors[key].dtype, partial(chunk.stream, key))
+            self._per_element.add(tensors[key].handle)
+        for key in program.keys(Extent.BLOCK):
+            load = partial(chunk.stream, key, ahead=2 * _BLOCKS)
+            tensors[key] = graph.input(program.tensors[key].dtype, load)
         update = program.advance(tensors, list(map(graph.fixed, chunk.coefficients)))
         for key, result in program.encode(update, tensors, self).items():
             if key not in scalars:
-                graph.output(result, partial(chunk.store, key))
-        needed, count = self._schedule()
-        streams = [key for key in program.keys(Extent.ELEMENT) if tensors[key].handle in needed]
-        for stage in range(count):
-            self._stage(stage, [n for n in needed if n.stage == stage], streams[stage::count])
+                graph.output(partial(chunk.store, key), result)
+        stages = self._schedule()
+        self._allocate([node for nodes in stages for node in nodes])
+        for stage, nodes in enumerate(stages):
+            self._write(stage, nodes, self._blocks, Span(FIRST.index, _BLOCKS))
+            self._loop(stage, nodes)
         peaks = {fmt: extreme.value() for fmt, extreme in self._peaks.items()}
         return {fmt: (peak, fmt.tile_shift(peak, self._firsts[fmt])) for fmt, peak in peaks.items()}
 
-    def _schedule(self) -> tuple[dict[Node, None], int]:
-        """Give each node the earliest stage. Returns those that are used, and how many stages."""
+    def _schedule(self) -> list[list[Node]]:
+        """The nodes that each stage makes. Each is made as early as it can be."""
         needed: dict[Node, None] = {}
+        per_element, reductions = self._per_element, self._reductions
 
         def visit(node: Node) -> int:
-            """The first stage that can use the node."""
             if node not in needed:
-                node.stage = max(map(visit, node.operands), default=0)
-                needed[node] = None
-                if node.op not in _REDUCTIONS and not self._per_element.isdisjoint(node.operands):
-                    self._per_element.add(node)
-            return (node.stage or 0) + (node.op in _REDUCTIONS)
+                stage = max(map(visit, node.operands), default=node.stage or 0)
+                node.stage, needed[node] = stage + (node in reductions), None
+                if node not in reductions and not per_element.isdisjoint(node.operands):
+                    per_element.add(node)
+            return node.stage or 0
 
-        def use(node: Node, stage: int | None) -> None:
-            if node.stage == stage or node.fixed is not None or node.memory is not None:
+        last = max(visit(node) for _, (node,) in self._graph.sinks)
+        return [[node for node in needed if node.stage == stage] for stage in range(last + 1)]
+
+    def _allocate(self, nodes: list[Node]) -> None:
+        """Give memory to the nodes that are used outside the loop that makes them."""
+        per_element, last_use = self._per_element, dict[Node, int]()
+
+        def use(node: Node, stage: int, by_elements: bool) -> None:
+            at_home = node.stage == stage and (node in per_element) == by_elements
+            if at_home or node.fixed is not None:
                 return
-            if node.dtype == torch.bool:  # Computed again, which is cheaper than a load.
+            if _is_cheap(node):
                 for operand in node.operands:
-                    use(operand, stage)
+                    use(operand, stage, by_elements)
+                return
+            last_use[node] = max(last_use.get(node, 0), stage)
+            if by_elements and node not in per_element:
+                self._shared[stage][node] = None
+
+        for node in nodes:
+            reduces = node in self._reductions  # In the loop before its own stage.
+            for operand in node.operands:
+                use(operand, (node.stage or 0) - reduces, reduces or node in per_element)
+        # A stage writes over what it is the last to read, which keeps the tile in the cache.
+        free_from: dict[ir.Value, int] = {}
+        for node in filter(last_use.__contains__, nodes):
+            if node in per_element and node.dtype.itemsize == 4:
+                free = (memory for memory, stage in free_from.items() if stage <= (node.stage or 0))
+                node.memory = next(free, None) or self._e.allocate(TILE)
+                free_from[node.memory] = last_use[node]
             else:
-                size = self._chunk.tile_size // (1 if node in self._per_element else BLOCK)
+                size = TILE if node in per_element else _BLOCKS
                 node.memory = self._e.allocate(size * max(1, node.dtype.itemsize // 4))
 
-        stages = [visit(node) for node, _ in self._graph.sinks]
-        for node in needed:
-            for operand in node.operands:
-                use(operand, node.stage)
-        for (node, _), stage in zip(self._graph.sinks, stages, strict=True):
-            use(node, stage)
-        return needed, max(stages) + 1
-
-    def _stage(self, stage: int, nodes: list[Node], streams: list[str]) -> None:
-        """One loop over the blocks. It also prefetches the next tile of some tensors."""
+    def _loop(self, stage: int, nodes: list[Node]) -> None:
+        """A stage's loop over the blocks, and over each block's elements."""
         e, b, chunk, tile = self._e, self._b, self._chunk, self._tile
         length = chunk.row[table.ROW]
+        reductions = {n: each for n, each in self._reductions.items() if n.stage == stage + 1}
         # The next block's first element, and the end of its row.
-        start, row_end = (e.element(e.allocate(2), I64(0), I64) for _ in range(2))
-        b.store(tile.start, start)
+        following, row_end = (e.element(e.allocate(2), I64(0), I64) for _ in range(2))
+        b.store(tile.start, following)
         b.store(b.add(b.sub(tile.start, b.urem(tile.start, length)), length), row_end)
-        with e.loop(tile.place, tile.end, BLOCK) as place:
-            first, end = b.load(start), b.load(row_end)
-            stop = e.call("llvm.smin.i64", I64, b.add(first, I64(BLOCK)), end)
-            for key in streams:
-                dtype = chunk.program.tensors[key].dtype
-                for line in range(0, BLOCK, 64 // dtype.itemsize):
-                    e.prefetch(chunk.row[key], b.add(first, I64(chunk.tile_size + line)), dtype)
-            numbers = (b.udiv(each, I64(BLOCK)) for each in (place, b.sub(place, tile.place)))
-            self._block(stage, nodes, next(numbers), next(numbers), first, stop)
-            b.store(stop, start)
+        with e.loop(I64(0), self._block_count, 1) as block:
+            self._start, end = b.load(following), b.load(row_end)
+            stop = e.call("llvm.smin.i64", I64, b.add(self._start, I64(BLOCK)), end)
+            offset = b.sub(b.mul(block, I64(BLOCK)), self._start)
+            shared = {n: e.load(n.memory, Span(block), n.dtype) for n in self._shared[stage]}
+
+            def body(span: Span) -> None:
+                place = Span(b.add(span.index, offset), span.lanes)
+                value = self._write(stage, nodes, span, place, shared)
+                for node, extreme in reductions.items():
+                    extreme.add(span, *map(value, node.operands))
+
+            chunk.elements(self._start, stop, body, 2 * e.width)
+            for extreme in reductions.values():
+                if isinstance(extreme, BlockExtremes):
+                    extreme.finish(block)
+            b.store(stop, following)
             b.store(b.select(b.icmp_signed("==", stop, end), b.add(end, length), end), row_end)
 
-    def _block(
+    def _write(
         self,
         stage: int,
         nodes: list[Node],
-        number: ir.Value,
-        within: ir.Value,
-        start: ir.Value,
-        stop: ir.Value,
-    ) -> None:
-        """`number` is the block's among the tensor's, and `within` among the tile's."""
-        e, per_element = self._e, self._per_element
-        reductions = {
-            node: self._tile_maxima.get(node) or Extreme(e, node.op == _BLOCK_MIN, LANES)
-            for node in nodes
-            if node.op in _REDUCTIONS
-        }
-        of_block = self._values(stage, number, within, 1, None)
-
-        def write(
-            value: Callable[[Node], Any], index: Any, place: Any, lanes: int, own: bool
-        ) -> None:
-            """All that this stage makes for elements (`own`) or for blocks. Loads come first."""
-            made = [n for n in nodes if (n in per_element) == own and n not in reductions]
-            results = {node: value(node) for node in made if node.fixed is None}
-            for node, result in results.items():
-                if node.memory is not None:
-                    e.store(node.memory, place, result, lanes)
-            for node, sink in self._graph.sinks:
-                if node in results:
-                    sink(index, lanes, results[node])
-
-        def elements(index: ir.Value, lanes: int) -> None:
-            place = self._b.sub(index, self._tile.start)
-            value = self._values(stage, index, place, lanes, of_block)
-            for node, extreme in reductions.items():
-                extreme.add(index, lanes, value(node.operands[0]))
-            write(value, index, place, lanes, True)
-
-        write(of_block, number, within, 1, False)
-        for node in nodes:
-            for operand in node.operands:
-                if operand not in per_element and operand not in reductions:
-                    of_block(operand)  # Before the loop, whose two bodies both use it.
-        self._chunk.elements(start, stop, elements)
-        for node, extreme in reductions.items():
-            if node.op != _TILE_MAX:
-                e.store(node.memory, within, extreme.value())
-
-    def _values(
-        self, stage: int, index: ir.Value, place: ir.Value, lanes: int, of_block: Any
+        span: Span,
+        place: Span,
+        shared: dict[Node, Any] | None = None,
     ) -> Callable[[Node], Any]:
-        """A function that gives a node's value at an index, or at a `place` in the cache."""
+        """What a stage makes for the tile's blocks or, given one block's values, for its elements.
+
+        `span` is their place in the tensors, and `place` in the cache. Returns each node's value.
+        """
+        e, elements = self._e, shared is not None
 
         @cache
         def value(node: Node) -> Any:
-            if of_block and node not in self._per_element:
-                return of_block(node)
-            if node in self._tile_maxima:
-                return self._tile_maxima[node].value()
+            if shared and node in shared:
+                return shared[node]
             if node.memory is not None and node.stage != stage:
-                return self._e.load(node.memory, place, node.dtype, lanes)
-            return node.source(index, lanes) if node.source else self._graph.compute(node, value)
+                return e.load(node.memory, place, node.dtype)
+            if node in self._reductions:
+                return self._reductions[node].value()
+            return node.source(span) if node.source else self._graph.compute(node, value)
 
+        # All loads come before the first store, which may overwrite what they read.
+        results = {node: value(node) for node in nodes if (node in self._per_element) == elements}
+        for node, result in results.items():
+            if node.memory is not None:
+                e.store(node.memory, place, result)
+        for sink, (node,) in self._graph.sinks:
+            if node in results:
+                sink(span, results[node])
         return value

@@ -15,15 +15,11 @@ from ...formats.blocks import BLOCK
 from ...formats.scaled16 import Scaled16
 from .. import table
 from ..program import Program
-from .emitter import I32, I64, LLVMEmitter, lane_numbers
+from .emitter import FIRST, I32, I64, LLVMEmitter, Span, integers
 
 LANES = 16
+TILE = 2048
 CHUNK = 2**15
-
-
-def tile_size(program: Program) -> int:
-    """A tile with blocks is smaller, since more of its values wait in the first-level cache."""
-    return 1024 if program.layout.blocked else 2048
 
 
 class Tile(NamedTuple):
@@ -57,7 +53,6 @@ class Chunk:
     ) -> None:
         self.e, self.b, self.program, self.task = emitter, emitter.builder, program, task
         self._number, self._job = number, self._integer(task[Task.CHUNK_JOBS], number)
-        self.tile_size = tile_size(program)
         columns = table.columns(program)
         self.row = {
             key: self._integer(task[Task.ROWS], self._at(self._job, len(columns), place))
@@ -68,31 +63,41 @@ class Chunk:
         self._start = self.b.mul(place, I64(CHUNK))
         width = dither.STREAMS + len(program.form.coefficients)
         places = (self._at(self.row[table.SETTING], width, i) for i in range(width))
-        setting = [emitter.load(task[Task.SETTINGS], place, torch.int32) for place in places]
-        self._offsets = setting[: dither.STREAMS]
+        setting = [emitter.load(task[Task.SETTINGS], Span(place), torch.int32) for place in places]
+        self.offsets = setting[: dither.STREAMS]
         self.coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
 
-    def load(self, key: str, index: ir.Value, lanes: int = 1) -> Any:
-        return self.e.load(self.row[key], index, self.program.tensors[key].dtype, lanes)
+    def load(self, key: str, span: Span) -> Any:
+        return self.e.load(self.row[key], span, self.program.tensors[key].dtype)
 
-    def store(self, key: str, index: ir.Value, lanes: int, value: Any) -> None:
-        self.e.store(self.row[key], index, value, lanes)
+    def store(self, key: str, span: Span, value: Any) -> None:
+        self.e.store(self.row[key], span, value)
+
+    def stream(self, key: str, span: Span, ahead: int = 512) -> Any:
+        """Load, and prefetch what lies `ahead`."""
+        dtype = self.program.tensors[key].dtype
+        for line in range(0, span.lanes, 64 // dtype.itemsize):
+            self.e.prefetch(self.row[key], self.b.add(span.index, I64(ahead + line)), dtype)
+        return self.load(key, span)
 
     def scalars(self) -> dict[str, Any]:
-        return {key: self.load(key, I64(0)) for key in self.program.keys(Extent.TENSOR)}
+        return {key: self.load(key, FIRST) for key in self.program.keys(Extent.TENSOR)}
 
-    def phase(self, stream: int, index: ir.Value, lanes: int) -> Any:
-        walk = dither.walk(self.e.symbol(self.b.trunc(index, I32), torch.int32))
-        if lanes == 1:
-            return walk + self._offsets[stream]
-        across = self.e.symbol(lane_numbers(0, lanes), torch.int32)
-        return walk + (dither.walk(across) + self._offsets[stream])
+    def walk(self, index: ir.Value) -> Any:
+        return dither.walk(self.e.symbol(self.b.trunc(index, I32), torch.int32))
+
+    def across(self, lanes: int) -> Any:
+        """How the phase changes from the first lane to each."""
+        return dither.walk(self.e.symbol(integers(range(lanes)), torch.int32))
+
+    def phase(self, stream: int, span: Span) -> Any:
+        return self.walk(span.index) + (self.across(span.lanes) + self.offsets[stream])
 
     @contextmanager
     def tiles(self) -> Iterator[Tile]:
         stop = self._up_to(self._start, CHUNK, self.row[table.SIZE])
-        with self.e.loop(self._start, stop, self.tile_size) as place:
-            end = self._up_to(place, self.tile_size, stop)
+        with self.e.loop(self._start, stop, TILE) as place:
+            end = self._up_to(place, TILE, stop)
             yield Tile(place, end, self._element(place), self._element(end))
 
     def _element(self, place: ir.Value) -> ir.Value:
@@ -104,23 +109,25 @@ class Chunk:
         return b.add(b.mul(b.udiv(place, padded), length), b.urem(place, padded))
 
     def elements(
-        self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value, int], None]
+        self, start: ir.Value, stop: ir.Value, body: Callable[[Span], None], lanes: int = LANES
     ) -> None:
         """Loop over whole vectors, then over what is left."""
-        middle = self.b.add(start, self.b.and_(self.b.sub(stop, start), I64(-LANES)))
-        for first, last, lanes in ((start, middle, LANES), (middle, stop, 1)):
-            with self.e.loop(first, last, lanes) as index:
-                body(index, lanes)
+        e = self.e
+        middle = self.b.add(start, self.b.and_(self.b.sub(stop, start), I64(-lanes)))
+        with e.loop(start, middle, lanes) as index:
+            body(Span(index, lanes))
+        with e.loop(middle, stop, LANES) as index:
+            body(e.up_to(index, stop, LANES))
 
-    def of_job(self, fmt: Scaled16) -> ir.Value:
+    def of_job(self, fmt: Scaled16) -> Span:
         """A moment's place in `PEAKS` and `FIRST_SHIFTS`."""
-        return self._at(self._job, self.program.peak_count, self.program.rescaled.index(fmt))
+        return Span(self._at(self._job, self.program.peak_count, self.program.rescaled.index(fmt)))
 
-    def of_tile(self, which: Tile, fmt: Scaled16) -> ir.Value:
+    def of_tile(self, which: Tile, fmt: Scaled16) -> Span:
         """A moment's place in `SHIFTS`."""
-        within = self.b.udiv(self.b.sub(which.place, self._start), I64(self.tile_size))
-        tile = self.b.add(self.b.mul(self._number, I64(CHUNK // self.tile_size)), within)
-        return self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt))
+        within = self.b.udiv(self.b.sub(which.place, self._start), I64(TILE))
+        tile = self.b.add(self.b.mul(self._number, I64(CHUNK // TILE)), within)
+        return Span(self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt)))
 
     def _integer(self, array: ir.Value, index: ir.Value) -> ir.Value:
         return self.b.load(self.e.element(array, index, I64))

@@ -1,68 +1,60 @@
-"""Compiling a program's kernel for this processor, through numba and its disk cache."""
+"""Compiling a program's kernel for this processor, with llvmlite, which is numba's LLVM.
 
-import platform
-import types
+numba itself is not imported, and nothing is kept on disk: the import alone would take longer than
+compiling a kernel does.
+"""
+
+import ctypes
+import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-import numba
-import xxhash
-from llvmlite import ir
-from numba.core import codegen, config
-from numba.extending import intrinsic
+from llvmlite import binding, ir
 
 from ..program import Program
 from . import kernel
-from .emitter import I8, Halves
+from .emitter import I8, LLVMEmitter
+from .processor import Processor, host
 
 
-def _halves() -> Halves:
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return Halves.NATIVE
-    features = (
-        codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    )
-    present = features.split(",")
-    if "+f16c" not in present:
-        return Halves.SOFTWARE
-    return Halves.F16C if "+avx" in present else Halves.NATIVE
+class Kernel(NamedTuple):
+    """A native function of one pointer."""
+
+    address: int
+    call: Any
+    engine: Any
+    """Owns the code."""
 
 
-def _fingerprint(program: Program, halves: Halves) -> str:
-    """A hash of the instructions themselves, which covers the rule, the formats and every flag."""
-    signature = ir.FunctionType(ir.VoidType(), [I8.as_pointer()])
-    function = ir.Function(ir.Module(), signature, "kernel")
-    builder = ir.IRBuilder(function.append_basic_block())
-    kernel.emit(builder, function.args[0], program, halves)
-    return xxhash.xxh3_128_hexdigest(str(function.module).encode())
-
-
-body: Any = None
-"""Stands for each kernel's own body, in its own copy of `_entry`."""
-
-
-def _entry(task: int) -> None:
-    body(task)
+def _machine(processor: Processor) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    triple = binding.get_process_triple()
+    # Addressing constants by their distance from the code frees registers.
+    near = {"codemodel": "small", "reloc": "pic"} if re.match("x86_64.*linux", triple) else {}
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(processor.name, processor.features, jit=True, **near)
 
 
 @cache
-def compiled(program: Program) -> Any:
-    """The kernel, as a numba `cfunc` of one pointer."""
-    if config.DISABLE_JIT:
-        raise RuntimeError("NUMBA_DISABLE_JIT is set")
-    halves = _halves()
-    signature = numba.void(numba.types.voidptr)
-
-    def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> Any:
-        kernel.emit(builder, args[0], program, halves)
-        return context.get_dummy_value()
-
-    namespace = {"__name__": __name__, "body": intrinsic(lambda context, task: (signature, lower))}
-    entry = types.FunctionType(_entry.__code__, namespace)
-    # numba's cache ignores globals, and tells functions apart by this name alone.
-    entry.__qualname__ = f"{program.form.function.__name__}_{_fingerprint(program, halves)}"
-    try:
-        return numba.cfunc(signature, cache=True)(entry)
-    except Exception:
-        # No folder is writable, or the cache is damaged. A fault of the kernel raises again.
-        return numba.cfunc(signature)(entry)
+def compiled(program: Program) -> Kernel:
+    processor = host()
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [I8.as_pointer()]), "kernel")
+    builder = ir.IRBuilder(function.append_basic_block())
+    kernel.emit(LLVMEmitter(builder, processor), function.args[0], program)
+    builder.ret_void()
+    machine = _machine(processor)
+    module = binding.parse_assembly(str(function.module))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # The loops are written as they should run. LLVM's other passes would take longer, and move
+    # comparisons to bytes, which slows them.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+    # llvmlite's own memory manager keeps the constants next to the code.
+    engine = binding.create_mcjit_compiler(module, machine, use_lmm=True)
+    engine.finalize_object()
+    address = engine.get_function_address("kernel")
+    return Kernel(address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), engine)

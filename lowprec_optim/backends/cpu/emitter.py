@@ -1,16 +1,15 @@
 """Symbols as LLVM instructions, on scalars and on explicit vectors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from enum import Enum, auto
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
-from ...formats.bits import MAGNITUDE
 from ..tracing import COMPARISONS, Symbol
+from .processor import Halves, Processor
 
 I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 TYPES = {
@@ -37,30 +36,40 @@ def _shaped(element: ir.Type, lanes: int) -> ir.Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
-def lane_numbers(first: int, count: int) -> ir.Value:
-    return ir.VectorType(I32, count)(list(range(first, first + count)))
+@cache
+def integers(numbers: Sequence[int]) -> ir.Value:
+    return ir.VectorType(I32, len(numbers))(list(numbers))
 
 
-class Halves(Enum):
-    """How the processor converts to and from fp16."""
+class Span(NamedTuple):
+    """The neighbours in an array that one operation takes."""
 
-    SOFTWARE = auto()
-    NATIVE = auto()
-    F16C = auto()
-    """Natively, and in any rounding mode."""
+    index: ir.Value
+    lanes: int = 1
+    mask: ir.Value | None = None
+    """The lanes that exist, if not all do. The others are not written, and are read as zero."""
+
+
+FIRST = Span(I64(0))
 
 
 class LLVMEmitter:
     """An operation on a scalar and a vector spreads the scalar over the lanes."""
 
-    def __init__(self, builder: ir.IRBuilder, halves: Halves) -> None:
-        self.builder, self.halves = builder, halves
+    def __init__(self, builder: ir.IRBuilder, processor: Processor) -> None:
+        self.builder, self.halves, self.width = builder, processor.halves, processor.width
+        self.has_masks = self.width == 16
+        """Whether an operation can leave lanes out at no cost."""
+        self._spread: dict[tuple[ir.Value, int], ir.Value] = {}
 
     def symbol(self, value: ir.Value, dtype: torch.dtype) -> Any:
         return Symbol(self, value, dtype)
 
     def constant(self, number: float, dtype: torch.dtype) -> ir.Value:
         return TYPES[dtype](float(number) if dtype.is_floating_point else int(number))
+
+    def number(self, number: float, dtype: torch.dtype) -> Any:
+        return self.symbol(self.constant(number, dtype), dtype)
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> ir.Value:
         builder, source = self.builder, operands[-1].dtype
@@ -111,42 +120,65 @@ class LLVMEmitter:
 
     def truncate(self, bits: Any) -> Any:
         """The bits of fp32 values as fp16, rounded towards zero. Needs F16C."""
+        result, mode = ir.VectorType(I16, self.width), I32(_TOWARDS_ZERO)
+        name, extra = "llvm.x86.vcvtps2ph.256", []
+        if self.width == 16:
+            name, extra = "llvm.x86.avx512.mask.vcvtps2ph.512", [result(None), I16(-1)]
         value = bits.view(torch.float32).handle
-        parts = [
-            self.call("llvm.x86.vcvtps2ph.256", ir.VectorType(I16, 8), part, I32(_TOWARDS_ZERO))
-            for part in self.eights(self.spread(value, max(8, _lanes(value))))
-        ]
-        if _lanes(value) == 1:
-            return self.symbol(self.builder.extract_element(parts[0], I32(0)), torch.float16)
-        joined = self.builder.shuffle_vector(parts[0], parts[-1], lane_numbers(0, _lanes(value)))
+        parts = [self.call(name, result, part, mode, *extra) for part in self.parts(value)]
+        joined = self.builder.shuffle_vector(parts[0], parts[-1], integers(range(_lanes(value))))
         return self.symbol(joined, torch.float16)
 
-    def eights(self, vector: ir.Value) -> list[ir.Value]:
-        """A vector in parts of 8 lanes."""
-        return [
-            self.builder.shuffle_vector(vector, vector, lane_numbers(first, 8))
-            for first in range(0, _lanes(vector), 8)
-        ]
+    def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        return self.builder.shuffle_vector(vector, vector, integers(lanes))
+
+    def parts(self, vector: ir.Value) -> list[ir.Value]:
+        """A long vector in parts of the processor's width."""
+        firsts = range(0, _lanes(vector), self.width)
+        return [self.pick(vector, range(first, first + self.width)) for first in firsts]
+
+    def up_to(self, index: ir.Value, stop: ir.Value, lanes: int) -> Span:
+        """The span from `index`, without any lanes from `stop` on."""
+        count = self.builder.trunc(self.builder.sub(stop, index), I32)
+        mask = self.builder.icmp_signed("<", integers(range(lanes)), self.spread(count, lanes))
+        return Span(index, lanes, mask)
 
     def call(self, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [value.type for value in values])
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        module = self.builder.module
+        function = module.globals.get(name) or ir.Function(module, signature, name)
         return self.builder.call(function, values)
 
     def spread(self, value: ir.Value, lanes: int) -> ir.Value:
+        """A scalar in every lane. That is done where it was made, and so outside later loops."""
         if _lanes(value) == lanes:
             return value
-        blank = ir.VectorType(value.type, lanes)(ir.Undefined)
-        first = self.builder.insert_element(blank, value, I32(0))
-        return self.builder.shuffle_vector(first, blank, ir.VectorType(I32, lanes)(None))
+        if isinstance(value, ir.Constant):
+            return ir.VectorType(value.type, lanes)([value] * lanes)
+        builder, own = self.builder, min(lanes, self.width)
+        if (value, own) not in self._spread:
+            with builder.goto_block(value.parent):
+                blank = ir.VectorType(value.type, own)(ir.Undefined)
+                first = builder.insert_element(blank, value, I32(0))
+                self._spread[value, own] = self.pick(first, (0,) * own)
+        vector = self._spread[value, own]
+        return vector if lanes == own else self.pick(vector, (*range(own),) * (lanes // own))
 
     @contextmanager
     def loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
         """A loop that LLVM leaves as it is: vectorising a tail would only slow compilation."""
         builder, module = self.builder, self.builder.module
-        with cgutils.for_range_slice(builder, start, stop, I64(step)) as (index, _):
-            yield index
-            last = builder.block
+        before = builder.block
+        body, after = map(builder.append_basic_block, ("loop", "after"))
+        builder.cbranch(builder.icmp_signed("<", start, stop), body, after)
+        builder.position_at_end(body)
+        index = builder.phi(I64)
+        yield index
+        following = builder.add(index, I64(step), flags=["nsw"])
+        index.add_incoming(start, before)
+        index.add_incoming(following, builder.block)
+        branch = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+        builder.position_at_end(after)
         hints = [
             module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")]),
             module.add_metadata([ir.MetaDataString(module, "llvm.loop.isvectorized"), I32(1)]),
@@ -154,11 +186,15 @@ class LLVMEmitter:
         # A loop's node begins with itself.
         node = ir.MDValue(module, [], name=str(len(module.metadata)))
         node.operands = (node, *hints)
-        last.terminator.set_metadata("llvm.loop", node)
+        branch.set_metadata("llvm.loop", node)
 
-    def allocate(self, count: int) -> ir.Value:
-        """Stack memory for some 32-bit values."""
-        memory = cgutils.alloca_once(self.builder, ir.ArrayType(I32, count))
+    def allocate(self, count: int, zeroed: bool = False) -> ir.Value:
+        """Stack memory for some 32-bit values, which lasts as long as the kernel runs."""
+        array = ir.ArrayType(I32, count)
+        with self.builder.goto_entry_block():
+            memory = self.builder.alloca(array)
+            if zeroed:
+                self.builder.store(array(None), memory)
         memory.align = 64
         return memory
 
@@ -170,52 +206,26 @@ class LLVMEmitter:
         pointer = self.builder.gep(cast(array, element.as_pointer()), [index])
         return self.builder.bitcast(pointer, _shaped(element, lanes).as_pointer())
 
-    def load(self, array: ir.Value, index: ir.Value, dtype: torch.dtype, lanes: int = 1) -> Any:
-        pointer = self.element(array, index, TYPES[dtype], lanes)
-        return self.symbol(self.builder.load(pointer, align=1), dtype)
+    def load(self, array: ir.Value, span: Span, dtype: torch.dtype) -> Any:
+        pointer = self.element(array, span.index, TYPES[dtype], span.lanes)
+        if span.mask is None:
+            return self.symbol(self.builder.load(pointer, align=1), dtype)
+        result = _shaped(TYPES[dtype], span.lanes)
+        name = f"llvm.masked.load.v{span.lanes}{result.element.intrinsic_name}.p0"
+        return self.symbol(self.call(name, result, pointer, I32(1), span.mask, result(None)), dtype)
 
-    def store(self, array: ir.Value, index: ir.Value, value: Any, lanes: int = 1) -> None:
-        pointer = self.element(array, index, TYPES[value.dtype], lanes)
-        self.builder.store(self.spread(value.handle, lanes), pointer, align=1)
+    def store(self, array: ir.Value, span: Span, value: Any) -> None:
+        pointer = self.element(array, span.index, TYPES[value.dtype], span.lanes)
+        vector = self.spread(value.handle, span.lanes)
+        if span.mask is None:
+            self.builder.store(vector, pointer, align=1)
+        else:
+            name = f"llvm.masked.store.v{span.lanes}{vector.type.element.intrinsic_name}.p0"
+            self.call(name, ir.VoidType(), vector, pointer, I32(1), span.mask)
 
     def prefetch(self, array: ir.Value, index: ir.Value, dtype: torch.dtype) -> None:
         pointer = self.builder.bitcast(self.element(array, index, TYPES[dtype]), I8.as_pointer())
         self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-
-class Extreme:
-    """A running maximum or minimum of fp32 sizes.
-
-    It compares bits, so NaN is the largest, and anything with a sign counts as NaN.
-    """
-
-    def __init__(self, emitter: LLVMEmitter, smallest: bool = False, width: int = 8) -> None:
-        self._e, self._width = emitter, width
-        self._op, self._start = ("umin", I32(MAGNITUDE)) if smallest else ("umax", I32(0))
-        self._cells = {count: emitter.allocate(count) for count in (1, width)}
-        self.reset()
-
-    def reset(self) -> None:
-        for lanes, cell in self._cells.items():
-            self._e.store(cell, I64(0), self._e.symbol(self._start, torch.int32), lanes)
-
-    def _combine(self, value: ir.Value) -> Any:
-        lanes = _lanes(value)
-        old = self._e.load(self._cells[lanes], I64(0), torch.int32, lanes).handle
-        name = f"llvm.{self._op}." + ("i32" if lanes == 1 else f"v{lanes}i32")
-        return self._e.symbol(self._e.call(name, value.type, old, value), torch.int32)
-
-    def add(self, index: ir.Value, lanes: int, size: Any) -> None:
-        bits = size.view(torch.int32).handle
-        # Folding a long vector into 8 lanes saves registers.
-        for part in self._e.eights(bits) if lanes > self._width else [bits]:
-            self._e.store(self._cells[_lanes(part)], I64(0), self._combine(part), _lanes(part))
-
-    def value(self) -> Any:
-        vector = self._e.load(self._cells[self._width], I64(0), torch.int32, self._width).handle
-        across = self._e.call(f"llvm.vector.reduce.{self._op}.v{self._width}i32", I32, vector)
-        bits = self._e.call("llvm.umin.i32", I32, self._combine(across).handle, I32(MAGNITUDE))
-        return self._e.symbol(bits, torch.int32).view(torch.float32)
 
 
 # For processors without fp16 conversions, where LLVM would call a library that is not loaded.

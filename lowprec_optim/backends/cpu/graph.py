@@ -8,11 +8,11 @@ import torch
 from llvmlite import ir
 
 from ..tracing import Symbol
-from .emitter import LLVMEmitter
+from .emitter import LLVMEmitter, Span
 
-Source = Callable[[ir.Value, int], Any]
-"""Makes the values at an index, for some number of lanes."""
-Sink = Callable[[ir.Value, int, Any], None]
+Source = Callable[[Span], Any]
+Sink = Callable[..., None]
+"""Takes a span, and some values there."""
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class Graph:
     def __init__(self, emitter: LLVMEmitter) -> None:
         self.e = emitter
         self.nodes: dict[object, Node] = {}
-        self.sinks: list[tuple[Node, Sink]] = []
+        self.sinks: list[tuple[Sink, list[Node]]] = []
 
     def input(self, dtype: torch.dtype, source: Source) -> Any:
         return Symbol(self, Node(dtype, source), dtype)
@@ -43,16 +43,20 @@ class Graph:
         """A value from outside the loop."""
         return Symbol(self, Node(value.dtype, lambda *_: value, fixed=value), value.dtype)
 
-    def output(self, value: Any, sink: Sink) -> None:
+    def output(self, sink: Sink, *values: Any) -> None:
         """Outputs may overwrite inputs."""
-        self.sinks.append((value.handle, sink))
+        self.sinks.append((sink, [value.handle for value in values]))
 
     def constant(self, number: float, dtype: torch.dtype) -> Node:
-        value = self.e.symbol(self.e.constant(number, dtype), dtype)
+        value = self.e.number(number, dtype)
         return self.nodes.setdefault((repr(number), dtype), self.fixed(value).handle)
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> Node:
         nodes = tuple(operand.handle for operand in operands)
+        if op == nodes[0].op == "add" and dtype == torch.int32 and nodes[1].fixed is not None:
+            # `(a + b) + constant` as `a + (b + constant)`: in a phase, many lanes share `b`.
+            a, b = (Symbol(self, node, dtype) for node in nodes[0].operands)
+            nodes = a.handle, (b + operands[1]).handle
         if op == "add" and dtype == torch.float32:
             # Fused here rather than by LLVM, so that a rule rounds alike in all of its kernels.
             for product, other in (nodes, nodes[::-1]):

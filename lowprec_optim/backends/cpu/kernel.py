@@ -18,15 +18,16 @@ from ...formats.scaled16 import Scaled16
 from ..program import Program
 from .blocked import BlockedTile
 from .chunk import Chunk, Task
-from .emitter import I32, I64, Extreme, Halves, LLVMEmitter
+from .emitter import FIRST, I32, I64, LLVMEmitter, Span
+from .extreme import Extreme
 from .flat import FlatTile
 
 UPDATE, RESCALE = 0, 1
 
 
-def emit(builder: ir.IRBuilder, task: ir.Value, program: Program, halves: Halves) -> None:
+def emit(emitter: LLVMEmitter, task: ir.Value, program: Program) -> None:
     """Write the body of the kernel."""
-    emitter = LLVMEmitter(builder, halves)
+    builder = emitter.builder
     take, run, wait, done = map(builder.append_basic_block, ("take", "run", "wait", "done"))
     taken, finished, *cells = (emitter.element(task, I64(name.value), I64) for name in Task)
     fields = dict(zip(list(Task)[2:], map(builder.load, cells), strict=True))
@@ -61,22 +62,22 @@ def _update(chunk: Chunk) -> None:
     peaks = {fmt: Extreme(e) for fmt in formats}
     with chunk.tiles() as tile:
         for fmt, (peak, shift) in kind(chunk, tile, firsts).run(scalars).items():
-            peaks[fmt].add(tile.start, 1, peak)
+            peaks[fmt].add(FIRST, peak)
             e.store(chunk.task[Task.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
     for fmt, extreme in peaks.items():
-        pointer = e.element(chunk.task[Task.PEAKS], chunk.of_job(fmt), I32)
+        pointer = e.element(chunk.task[Task.PEAKS], chunk.of_job(fmt).index, I32)
         chunk.b.atomic_rmw("max", pointer, extreme.value().view(torch.int32).handle, "monotonic")
 
 
 def _rescale(chunk: Chunk) -> None:
     e, task = chunk.e, chunk.task
 
-    def move(fmt: Scaled16, own: Any, final: Any, index: ir.Value, lanes: int) -> None:
-        phase = chunk.phase(dither.SHIFT_STREAM, index, lanes)
-        moved = fmt.move(chunk.load(fmt.key, index, lanes), own, final, phase)
-        chunk.store(fmt.key, index, lanes, moved)
+    def move(fmt: Scaled16, own: Any, final: Any, span: Span) -> None:
+        phase = chunk.phase(dither.SHIFT_STREAM, span)
+        moved = fmt.move(chunk.load(fmt.key, span), own, final, phase)
+        chunk.store(fmt.key, span, moved)
 
-    one = e.symbol(e.constant(1.0, torch.float32), torch.float32)
+    one = e.number(1.0, torch.float32)
     scales = dict.fromkeys(chunk.program.unit_scales, one)
     for fmt in chunk.program.rescaled:
         peak = e.load(task[Task.PEAKS], chunk.of_job(fmt), torch.float32)
@@ -89,4 +90,4 @@ def _rescale(chunk: Chunk) -> None:
                 chunk.elements(tile.start, tile.stop, partial(move, fmt, own, final))
     with chunk.b.if_then(chunk.is_first):
         for key, scale in scales.items():
-            chunk.store(key, I64(0), 1, scale)
+            chunk.store(key, FIRST, scale)

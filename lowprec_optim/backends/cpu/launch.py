@@ -11,7 +11,7 @@ from ...transaction import Work, Write
 from ..program import Batch, Program
 from ..table import Table
 from . import kernel, threads
-from .chunk import CHUNK, Task, tile_size
+from .chunk import CHUNK, TILE, Task
 from .compiler import compiled
 
 
@@ -35,7 +35,7 @@ class NumbaLaunch:
             Task.FIRST_CHUNKS: first_chunks,
             Task.PEAKS: np.empty((jobs, moments), np.float32),
             Task.FIRST_SHIFTS: np.empty((jobs, moments), np.int8),
-            Task.SHIFTS: np.empty((chunks, CHUNK // tile_size(batch.program), moments), np.int8),
+            Task.SHIFTS: np.empty((chunks, CHUNK // TILE, moments), np.int8),
         }
         self.peaks = torch.from_numpy(self._arrays[Task.PEAKS])
         self._task = [0] * len(Task)

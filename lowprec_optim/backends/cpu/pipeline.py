@@ -9,7 +9,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from .emitter import I64, LLVMEmitter
+from .emitter import I64, LLVMEmitter, Span
 from .graph import Graph, Node
 
 _SLOW = "sqrt"
@@ -36,8 +36,9 @@ class Pipeline(Graph):
         roots: dict[Node, int] = {}  # The most square roots on a path to each result.
         for node in operations:
             roots[node] = max(roots.get(each, 0) for each in node.operands) + (node.op == _SLOW)
-        last = max(roots.get(node, 0) for node, _ in self.sinks)
-        users: dict[Node, set[int]] = {node: {last} for node, _ in self.sinks}
+        results = [node for _, nodes in self.sinks for node in nodes]
+        last = max(roots.get(node, 0) for node in results)
+        users: dict[Node, set[int]] = {node: {last} for node in results}
         for node in reversed(operations):
             if stages := users.get(node):
                 node.stage = roots[node] - 1 if node.op == _SLOW else min(stages)
@@ -49,26 +50,26 @@ class Pipeline(Graph):
                     users.setdefault(operand, set()).update({node.stage} if storable else stages)
         return last
 
-    def _emit(self, stage: int, last: int, start: ir.Value, index: ir.Value, lanes: int) -> None:
+    def _emit(self, stage: int, last: int, start: ir.Value, span: Span) -> None:
         e, known = self.e, dict[Node, Any]()
-        place = e.builder.sub(index, start)
+        place = Span(e.builder.sub(span.index, start), span.lanes)
 
         def value(node: Node) -> Any:
             if node not in known:
                 if node.source:
-                    known[node] = node.source(index, lanes)
+                    known[node] = node.source(span)
                 elif node.memory is not None and node.stage != stage:
-                    known[node] = e.load(node.memory, place, node.dtype, lanes)
+                    known[node] = e.load(node.memory, place, node.dtype)
                 else:
                     known[node] = self.compute(node, value)
             return known[node]
 
         for node in self.nodes.values():
             if node.memory is not None and node.stage == stage:
-                e.store(node.memory, place, value(node), lanes)
+                e.store(node.memory, place, value(node))
         if stage == last:
-            for sink, result in [(sink, value(node)) for node, sink in self.sinks]:
-                sink(index, lanes, result)
+            for sink, results in [(sink, list(map(value, nodes))) for sink, nodes in self.sinks]:
+                sink(span, *results)
 
     def run(self, start: ir.Value, stop: ir.Value, lanes: int) -> None:
         """Write the loops: whole vectors from `start`, a multiple of `lanes`, then the rest."""
@@ -79,14 +80,14 @@ class Pipeline(Graph):
         leads = [builder.add(start, lag) for lag in reversed(lags)]
         for stage in range(last):
             with e.loop(start, e.call("llvm.smin.i64", I64, leads[stage], middle), lanes) as index:
-                self._emit(stage, last, start, index, lanes)
+                self._emit(stage, last, start, Span(index, lanes))
         with e.loop(leads[0], middle, lanes) as front:
             for stage, lag in enumerate(lags):
-                self._emit(stage, last, start, builder.sub(front, lag), lanes)
+                self._emit(stage, last, start, Span(builder.sub(front, lag), lanes))
         for stage in range(1, last + 1):
             rest = e.call("llvm.smax.i64", I64, leads[stage], builder.sub(middle, lags[stage]))
             with e.loop(rest, middle, lanes) as index:
-                self._emit(stage, last, start, index, lanes)
-        with e.loop(middle, stop, 1) as index:
+                self._emit(stage, last, start, Span(index, lanes))
+        with e.loop(middle, stop, lanes) as index:
             for stage in range(last + 1):
-                self._emit(stage, last, start, index, 1)
+                self._emit(stage, last, start, e.up_to(index, stop, lanes))

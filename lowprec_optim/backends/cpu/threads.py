@@ -1,8 +1,7 @@
 """Running one native function on several threads.
 
-numba's own thread pool is left alone: it overwrites torch's thread count, and is either unsafe
-after a fork or unsafe from two threads. torch's OpenMP threads are used where they can be
-reached, since they spin for a while after each operation and would slow any others down.
+torch's OpenMP threads are used where they can be reached, since they spin for a while after each
+operation and would slow any others down.
 """
 
 import _thread
@@ -33,5 +32,5 @@ def run(kernel: Any, task: Any, count: int) -> Work:
     """Work that calls `kernel(task)` on up to `count` threads. Each call waits for the others."""
     if count > 1 and (parallel := _openmp()):
         return [Write(parallel, kernel.address, task, count, 0)]
-    helper = Write(_thread.start_new_thread, kernel.ctypes, (task,))
-    return [*[helper] * (count - 1), Write(kernel.ctypes, task)]
+    helper = Write(_thread.start_new_thread, kernel.call, (task,))
+    return [*[helper] * (count - 1), Write(kernel.call, task)]
