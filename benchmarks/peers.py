@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,16 +34,17 @@ class PlainScheme(torch.optim.AdamW):
                     moment.copy_(moment.mul_(32752 / peak).half()).div_(32752 / peak)
 
 
-OURS = "ours fp16"
-FUSED = "torch fused"
+OURS, INT8, STOCK = "ours fp16", "ours int8", "stock"
+FUSED, BNB, TORCHAO = "torch fused", "bitsandbytes 8-bit", "torchao 8-bit"
 ADAMW: dict[str, Factory] = {
     OURS: partial(lp.AdamW, moment_dtype="fp16"),
     "ours bf16": partial(lp.AdamW, moment_dtype="bf16"),
+    INT8: partial(lp.AdamW, moment_dtype="int8"),
     FUSED: partial(torch.optim.AdamW, fused=True),
     "torch default": torch.optim.AdamW,
     "torch foreach": partial(torch.optim.AdamW, foreach=True),
-    "bitsandbytes 8-bit": lazy("bitsandbytes.optim", "AdamW8bit"),
-    "torchao 8-bit": lazy("torchao.optim", "AdamW8bit"),
+    BNB: lazy("bitsandbytes.optim", "AdamW8bit"),
+    TORCHAO: lazy("torchao.optim", "AdamW8bit"),
     "torchao bf16 SR": lazy("torchao.optim", "_AdamW", bf16_stochastic_round=True),
     "optimi Kahan": lazy("optimi", "AdamW", kahan_sum=True),
     "DeepSpeed CPUAdam": lazy("deepspeed.ops.adam", "DeepSpeedCPUAdam"),
@@ -51,10 +52,24 @@ ADAMW: dict[str, Factory] = {
 BF16_ONLY = ("torchao bf16 SR", "optimi Kahan")
 
 
-def _pair(name: str, module: str, **options: Any) -> tuple[Factory, Factory]:
-    """Ours with fp16 moments, and the class that it replaces."""
-    ours = partial(getattr(lp, name), moment_dtype="fp16", **options)
-    return ours, lazy(module, name, **options)
+class Pair(NamedTuple):
+    """One of our classes, and the one that it replaces."""
+
+    name: str
+    stock: Factory
+    options: dict[str, Any]
+
+    def sides(self) -> dict[str, Factory]:
+        ours = lazy("lowprec_optim", self.name, **self.options)
+        return {
+            OURS: partial(ours, moment_dtype="fp16"),
+            INT8: partial(ours, moment_dtype="int8"),
+            STOCK: partial(self.stock, **self.options),
+        }
+
+
+def _pair(name: str, module: str, **options: Any) -> Pair:
+    return Pair(name, lazy(module, name), options)
 
 
 _adafactor = partial(_pair, "Adafactor", "transformers.optimization", relative_step=False)

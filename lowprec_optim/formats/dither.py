@@ -28,20 +28,38 @@ SHIFT_STREAM = 2
 BLOCK_STREAM = 3
 """For 8-bit moments. They round by larger steps, and gain from a longer walk."""
 STREAMS = 4
-_EPOCH_BITS = (6, 4, 4, 8)
+_EPOCH_BITS = (6, 4, 4, 7)
 
 _FP16_NORMAL = 2.0**-14
 DROPPED = {torch.float16: 13, torch.bfloat16: 16}
 
 
+def _stride(stream: int, choice: int) -> int:
+    """How far the phase moves at each step.
+
+    A long golden-ratio walk resonates with periods such as 21 or 55. So each long walk takes
+    another number whose continued fraction has only ones and twos: all cover the interval evenly.
+    """
+    if stream != BLOCK_STREAM:
+        return GOLDEN
+    stride = 0.5
+    for bit in range(16):
+        stride = 1 / (1 + (choice >> bit & 1) + stride)
+    return int(stride * 2**32)
+
+
+@lru_cache(maxsize=64)
+def _walks(epochs: tuple[int, ...]) -> list[tuple[int, int]]:
+    """For each stream, the stride and the start of its walk."""
+    starts = [xxhash.xxh32_intdigest(struct.pack("<q", n), seed=i) for i, n in enumerate(epochs)]
+    return [(_stride(stream, start), start) for stream, start in enumerate(starts)]
+
+
 @lru_cache(maxsize=64)
 def offsets(step: int) -> tuple[int, ...]:
     """The part of the phase that all elements share at this step, for each stream."""
-    epochs = [step >> bits for bits in _EPOCH_BITS]
-    return tuple(
-        wrap(step * GOLDEN + xxhash.xxh32_intdigest(struct.pack("<q", epoch), seed=stream))
-        for stream, epoch in enumerate(epochs)
-    )
+    walks = _walks(tuple(step >> bits for bits in _EPOCH_BITS))
+    return tuple(wrap(step * stride + start) for stride, start in walks)
 
 
 def walk(index: Tensor) -> Tensor:
@@ -75,12 +93,14 @@ def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
 
 
 def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:
-    """`round_to` for values that are known to lie in the normal range of the dtype."""
+    """`round_to` for values that are not fp16 subnormals. A NaN must have the phase 0."""
     return drop_bits(value, phase, DROPPED[dtype]).to(dtype)
 
 
 def round_to(value: Tensor, phase: Tensor, dtype: torch.dtype, signed: bool = True) -> Tensor:
     """Round bounded fp32 values to fp16 or bf16. Representable ones come through unchanged."""
+    # Arithmetic on NVIDIA's GPUs sets every bit of a NaN. Any noise would carry, and leave -0.
+    phase = torch.where(value == value, phase, 0)
     if dtype == torch.bfloat16:
         return round_normal(value, phase, dtype)
     # fp16's subnormals are evenly spaced. Lifted into its first binade, they lose the same
