@@ -13,12 +13,12 @@ from torch import Tensor
 
 from . import dither
 from .base import GRAD, Extent, Format, Ops, Range, Spec, Tensors
-from .bits import INFINITY, SIGN, finite_size, from_bits, to_bits
+from .bits import INFINITY, finite_size, from_bits, shift_right, to_bits
 
 _STEPS = 252
 """Codes 1 to 253 are a divisor's grid. 0 is zero, 254 is inf and 255 is NaN."""
 _INFINITE, _LARGEST_CODE, _NAN = 254, 127, -128
-_LIFT = 256
+_LIFT, _LIFT_BITS = 256, 0x43800000
 """Makes every position positive, and drops out when a code is cut to 8 bits."""
 _IDLE_DEPTH = 2.0**-16
 
@@ -26,11 +26,11 @@ _IDLE_DEPTH = 2.0**-16
 def _dithered(position: Tensor, ops: Ops) -> Tensor:
     """A position among the codes, plus `_LIFT`, plus the dither as a number between 0 and 1.
 
-    Dropping the fraction then rounds up with the chance of what lay past the point. The dither
-    keeps 2^-14 away from 0 and 1, so that a position on the grid stays there, rounding and all.
+    Dropping the fraction then rounds up with the chance of what lay past the point. The dither fills
+    the 15 bits that such a sum has there, so it adds no bias of its own.
     """
-    phase = (ops.phase(dither.BLOCK_STREAM) + SIGN).to(torch.float32)
-    return position + (phase * (2.0**-32 - 2.0**-45) + (_LIFT + 0.5))
+    noise = shift_right(ops.phase(dither.BLOCK_STREAM), 17) & 0x7FFF
+    return position + from_bits(noise + _LIFT_BITS)
 
 
 class Block8(Format):
@@ -210,4 +210,5 @@ class Ratio8(Mean8):
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         ratio = self._narrowed(value) / self.over.divisor(tensors)
         peak = self._peak(ratio, ops)
-        return self._stored(ratio * (_LARGEST_CODE / peak), peak, ops)
+        # A little too small, so that no rounding can carry the peak past the largest code.
+        return self._stored(ratio * (_LARGEST_CODE * (1 - 2.0**-23) / peak), peak, ops)

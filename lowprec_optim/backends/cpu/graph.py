@@ -53,10 +53,6 @@ class Graph:
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> Node:
         nodes = tuple(operand.handle for operand in operands)
-        if op == nodes[0].op == "add" and dtype == torch.int32 and nodes[1].fixed is not None:
-            # `(a + b) + constant` as `a + (b + constant)`: in a phase, many lanes share `b`.
-            a, b = (Symbol(self, node, dtype) for node in nodes[0].operands)
-            nodes = a.handle, (b + operands[1]).handle
         if op == "add" and dtype == torch.float32:
             # Fused here rather than by LLVM, so that a rule rounds alike in all of its kernels.
             for product, other in (nodes, nodes[::-1]):
