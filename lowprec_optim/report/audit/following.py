@@ -1,7 +1,7 @@
 """Keeping the samples in time with an optimizer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +18,23 @@ from . import sampling
 from .cohort import Cohort
 from .track import Setting, Track
 
-MEASURE_EVERY = 7
-"""The samples take every step. Comparing their updates costs more, and is done this often."""
-_FIRST_SURVEY = 10
+_FIRST_SURVEY, _FIRST_MEASURES = 10, 6
 
 
-def _survey_every(populations: Sequence[int]) -> int:
-    """The steps between two passes over a moment, to find its peak and the blocks that have woken
-    up. A small model, with few tensors of few blocks, can afford them more often.
-    """
-    work = sum(populations) + 4000 * len(populations)
-    return min(max(5, work // 20_000), 64)
+class _Pace(NamedTuple):
+    """The samples take every step. Two things cost more, and are done only every so many steps."""
+
+    survey: int = 5
+    """A pass over a moment, to find its peak and the blocks that have woken up."""
+    measure: int = 3
+    """Comparing the updates."""
+
+    @classmethod
+    def of(cls, sizes: Sequence[int]) -> "_Pace":
+        """A small model, with few tensors of few elements, can afford them more often."""
+        work = sum(sizes) + 500_000 * len(sizes)
+        survey = min(max(5, work // 2_500_000), 64)
+        return cls(survey, max(3, survey // 5 | 1))
 
 
 def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ...]:
@@ -48,7 +54,7 @@ class Follower:
         self._runner = Runner("torch" if parse_backend(None) == "torch" else "auto")
         self._counts: dict[int, tuple[int, int]] = {}
         """Each parameter's place, and how many of its blocks to follow."""
-        self._survey_every = 1
+        self._pace = _Pace()
         self._kinds: dict[Track, int] = {}
         """Tracks of one kind can share a cohort."""
         self._known_kinds: dict[tuple[Any, ...], int] = {}
@@ -77,7 +83,7 @@ class Follower:
                 if fresh or track is None or form != (track.buffers, track.shape, track.device):
                     track = self._begin(optimizer, param, grad, algorithm, group)
                 sample = grad.take(track.elements)
-                sample = sample if factor is None else sample * factor.to(grad.device)
+                sample = sample if factor is None else sample.float() * factor.to(grad.device)
                 common = id(given), self._kinds[track], track.step + 1, fresh
                 self._waiting[track] = common, group, sample
 
@@ -113,8 +119,8 @@ class Follower:
         """Share out the blocks, and let go of parameters that have been replaced."""
         params = [param for group in optimizer.param_groups for param in group["params"]]
         trained = [param for param in params if param.requires_grad or param.grad is not None]
-        populations = [Grid.of(param).blocks for param in trained]
-        counts, self._survey_every = sampling.counts(populations), _survey_every(populations)
+        counts = sampling.counts([Grid.of(param).blocks for param in trained])
+        self._pace = _Pace.of([param.numel() for param in trained])  # The same on every rank.
         self._counts = dict(zip(map(id, trained), enumerate(counts), strict=True))
         for key in self.tracks.keys() - set(map(id, params)):
             self._forget(key)
@@ -126,6 +132,8 @@ class Follower:
 
     def advance(self, optimizer: torch.optim.Optimizer) -> None:
         """After the optimizer's step, take the same step with the samples."""
+        if not self._waiting:
+            return
         waiting, self._waiting = self._waiting, {}
         alike: dict[tuple[Any, ...], list[Track]] = {}
         for track, (common, _, _) in waiting.items():
@@ -138,11 +146,11 @@ class Follower:
             for track in key:
                 track.setting, track.step, track.seen = setting, step, track.seen + 1
             youngest = min(track.seen for track in key)
-            measure = youngest < MEASURE_EVERY or step % MEASURE_EVERY == 0
+            measure = youngest <= _FIRST_MEASURES or step % self._pace.measure == 0
             cohort.step(setting, [waiting[track][2] for track in key], measure)
             self._survey(optimizer, key)
 
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
-            if track.seen == _FIRST_SURVEY or track.seen % self._survey_every == 0:
+            if track.seen == _FIRST_SURVEY or track.seen % self._pace.survey == 0:
                 track.survey(_moments(optimizer.state.get(track.param, {}), track))

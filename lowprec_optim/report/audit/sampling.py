@@ -29,12 +29,12 @@ def _strata(sizes: NDArray[np.float32], count: int) -> Integers:
     samples allow.
     """
     active = (sizes > 0) & (sizes < np.inf)
-    octaves = np.log2(sizes, where=active, out=np.full_like(sizes, -150))
-    depths = (octaves.max() - octaves).astype(np.int64)
+    bits = np.where(active, sizes, 0).view(np.int32)  # Nearly a logarithm.
+    depths = (bits.max() - bits) >> 23
     present, width = np.flatnonzero(np.bincount(depths[active])), 2
     while len(np.unique(-(-present // width))) > max(2, count // 2):
         width += 1
-    return np.where(active, (-(-np.arange(300) // width))[depths], _IDLE)
+    return np.where(active, (-(-np.arange(256) // width))[depths], _IDLE)
 
 
 class Sample:
