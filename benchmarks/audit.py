@@ -3,7 +3,7 @@
 Goals: within a factor of 1.5 of the true error; on GPT-2 small, under 1% of the state's memory and
 under 5% of the optimizer's time. Exits with 1 if one is missed.
 
-    python -m benchmarks.audit accuracy [--steps 150]
+    python -m benchmarks.audit accuracy [--model NAME] [--steps N]
     python -m benchmarks.audit cost
 """
 
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,13 @@ from .workloads import gpt2_small, parameters
 
 CPU = torch.device("cpu")
 FORMATS = ("int8", "fp16", "bf16")
-MODELS = ("distilbert/distilgpt2", "distilbert/distilbert-base-uncased")
+MODELS = {"sentence-transformers/all-MiniLM-L6-v2": 200, "distilbert/distilgpt2": 60}
+"""With the steps of each."""
 LENGTH = 64
 
 
 def fine_tune(name: str) -> tuple[nn.Module, Callable[[], Tensor]]:
-    """A model and its next loss. BERT tells the manual's quarters apart, so its embedding table
+    """A model and its next loss. An encoder tells the manual's quarters apart, so its embedding table
     has rare rows. GPT-2 predicts the text, and every row of its tied table has a gradient.
     """
     import transformers
@@ -82,7 +84,7 @@ def ratios(name: str, steps: int) -> dict[str, dict[str, dict[str, float]]]:
         for place, exact in enumerate(updates["fp32"] if step >= 0.8 * steps else ()):
             for row, each in enumerate(updates):
                 gap = updates[each][place].sub_(exact) if row else exact
-                squares[row, place] += gap.square().sum()
+                squares[row, place] += torch.dot(gap.view(-1), gap.view(-1))
     true = dict(zip(FORMATS, (squares[1:] / squares[0]).sqrt().tolist(), strict=True))
     found: dict[str, dict[str, dict[str, float]]] = {}
     for start, audit in audits.items():
@@ -93,19 +95,21 @@ def ratios(name: str, steps: int) -> dict[str, dict[str, dict[str, float]]]:
     return found
 
 
-def accuracy(steps: int) -> bool:
-    results, rows = {name: ratios(name, steps) for name in MODELS}, []
-    for name, starts in results.items():
-        for start, formats in starts.items():
-            for each, found in formats.items():
-                values = sorted(found.values())
-                spread = (values[0], statistics.median(values), values[-1])
-                near = sum(1 / 1.5 < value < 1.5 for value in values)
-                rows.append([name.split("/")[1], start, each, *(f"{v:.2f}" for v in spread)])
-                rows[-1].append(f"{near} of {len(values)}")
-    record("audit-accuracy", results, CPU)
-    print_table(["model", "from", "format", "least", "median", "most", "within 1.5x"], rows)
-    return all(len(set(row[-1].split(" of "))) == 1 for row in rows)
+def accuracy(name: str, steps: int) -> bool:
+    results, rows, met = ratios(name, steps), [], True
+    for start, formats in results.items():
+        for each, found in formats.items():
+            values = sorted(found.values())
+            spread = (
+                f"{value:.2f}" for value in (values[0], statistics.median(values), values[-1])
+            )
+            near = sum(1 / 1.5 < value < 1.5 for value in values)
+            rows.append([start, each, *spread, f"{near} of {len(values)}"])
+            met &= near == len(values)
+    record(f"audit-{Path(name).name}", results, CPU)
+    print(f"{name}, {steps} steps")
+    print_table(["from", "format", "least", "median", "most", "within 1.5x"], rows)
+    return met
 
 
 def tensor_bytes() -> int:
@@ -145,6 +149,11 @@ def cost() -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["accuracy", "cost"])
-    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--model", choices=MODELS)
+    parser.add_argument("--steps", type=int)
     args = parser.parse_args()
-    sys.exit(not (accuracy(args.steps) if args.what == "accuracy" else cost()))
+    if args.what == "cost":
+        sys.exit(not cost())
+    models = [args.model] if args.model else MODELS
+    missed = [name for name in models if not accuracy(name, args.steps or MODELS[name])]
+    sys.exit(bool(missed))

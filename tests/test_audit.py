@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import weakref
+from typing import ClassVar
 
 import pytest
 import safetensors.torch
@@ -13,7 +14,7 @@ import torch
 import lowprec_optim as lp
 
 from .family import every_elementwise
-from .helpers import DATA, assert_same, params_of, randn, step, train
+from .helpers import DATA, assert_same, error, params_of, randn, step, train
 from .test_backward import Network, fit
 from .test_report import ODD_NAME, Page
 
@@ -51,7 +52,7 @@ def compare(opt, gradients, steps, start=0):
 
 
 def assert_near(audit, true):
-    ratios = {key: error / true[key] for key, error in errors(audit).items()}
+    ratios = {key: found / true[key] for key, found in errors(audit).items()}
     assert ratios.keys() == true.keys()
     assert all(1 / 1.5 < ratio < 1.5 for ratio in ratios.values()), ratios
 
@@ -191,6 +192,74 @@ def test_a_stock_optimizer_with_a_closure_or_a_scaler(how):
     assert run(how) == run("plain") != []
 
 
+class Momentum(lp.Elementwise):
+    buffers: ClassVar = {"anchor": "weight", "m": "mean"}
+
+    @staticmethod
+    def coefficients(group, step):
+        return {"lr": group["lr"]}
+
+    @staticmethod
+    def update(weight, grad, moments, k):
+        m = 0.8 * moments["m"] + grad + (weight - moments["anchor"])
+        return weight - k.lr * m, {"m": m, "anchor": moments["anchor"]}
+
+
+@pytest.mark.parametrize("start", [0, 3])
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (lp.Adagrad, {"initial_accumulator_value": 100.0}),
+        (lp.AdEMAMix, {}),
+        (lp.AdamWScheduleFree, {"lr": 0.1}),
+        (lp.Prodigy, {"d0": 0.01}),
+        (Momentum, {"defaults": {"lr": 0.1}}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_the_exact_sample_follows_any_element_wise_algorithm(cls, options, start, monkeypatch):
+    monkeypatch.setenv("LOWPREC_BACKEND", "torch")
+    param = torch.randn(40, 128, requires_grad=True)
+    opt, first = cls([param], moment_dtype="fp32", **options), param.detach().clone()
+    audit = None if start else lp.Audit(opt)
+    getattr(opt, "train", list)()
+    train(opt, start)
+    audit = audit or lp.Audit(opt)
+    train(opt, 4, first=10)
+    (track,) = audit._follower.tracks.values()
+    assert error(track.weights - first, param.detach() - first) < 1e-4
+    found = errors(audit)
+    assert 0 < found["param_0", "fp16"] < found["param_0", "bf16"] < 0.02
+
+
+def test_sparse_gradients_count_as_dense_ones():
+    found = []
+    for sparse in (False, True):
+        torch.manual_seed(0)
+        table = torch.nn.Embedding(500, 48, sparse=sparse)
+        opt = lp.Adagrad(table.parameters(), moment_dtype="fp32")
+        audit = lp.Audit(opt)
+        for _ in range(8):
+            opt.zero_grad()
+            table(torch.randint(60, (32,))).square().sum().backward()
+            opt.step()
+        found.append(errors(audit))
+    assert found[1] == pytest.approx(found[0], rel=0.05) and found[0]
+
+
+def test_of_muon_with_adamw_the_adamw_groups_are_audited():
+    matrix, vector = torch.ones(8, 8, requires_grad=True), torch.ones(8, requires_grad=True)
+    groups = [{"params": [matrix], "use_muon": True}, {"params": [vector], "use_muon": False}]
+    opt = lp.MuonAdamW(groups, moment_dtype="bf16", backend="torch")
+    audit = lp.Audit(opt)
+    train(opt, 2)
+    assert {name for name, _ in errors(audit)} == {"param_1"}
+    assert "Not audited: 1 tensor of Muon" in str(audit)
+    with pytest.warns(UserWarning, match="few"):
+        switched = train(lp.MuonAdamW(audit.param_groups(), backend="torch"), 1)
+    assert [group["moment_dtype"] for group in switched.param_groups] == ["bf16", "int8"]
+
+
 def test_it_says_when_the_error_has_had_time_to_build_up():
     opt = stock([(9,), (9,)], betas=(0.5, 0.9))
     audit = lp.Audit(opt)
@@ -262,7 +331,7 @@ def test_elements_that_are_nan_in_any_format_are_left_out():
     grad[0, 0] = math.nan
     step(opt, [grad])
     train(opt, 12)
-    assert all(0 < error < 0.1 for error in errors(audit).values())
+    assert all(0 < found < 0.1 for found in errors(audit).values())
     json.dumps(audit.to_records(), allow_nan=False)
 
 

@@ -9,7 +9,7 @@ the hooks only count the parts and note each gradient, and `optimizer.step()` do
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
 from ..state.store import Store, store_of
-from ..tensors import shards, xla
+from ..tensors import memory, shards
 from . import clipping, neighbours
 from .stepper import Stepper
 
@@ -69,18 +69,6 @@ def _settings(store: Store) -> list[dict[str, Any]]:
 
     keys = store.optimizer.defaults
     return [{key: frozen(group.get(key)) for key in keys} for group in store.groups]
-
-
-def _sharing_memory(params: Sequence[Tensor]) -> set[Tensor]:
-    """Parameters that overlap. Backward may still read one after the other's gradient is done."""
-    plain = [p for p in params if type(p) in shards.PLAIN and not xla.on_xla(p) and p.data_ptr()]
-    shared, end, last = set[Tensor](), 0, None
-    for param in sorted(plain, key=Tensor.data_ptr):
-        if last is not None and param.data_ptr() < end:
-            shared |= {last, param}
-        if param.data_ptr() + param.nbytes > end:
-            end, last = param.data_ptr() + param.nbytes, param
-    return shared
 
 
 def _unhook(hooks: dict[Tensor, RemovableHandle]) -> None:
@@ -144,7 +132,7 @@ class BackwardHandle:
         """The settings at the step's first update."""
         self._listed = Counter(store.params())
         wanted = {param for param in self._listed if param.requires_grad and param.is_leaf}
-        wanted -= _sharing_memory(list(self._listed))
+        wanted -= memory.overlapping(list(self._listed))  # Backward may still read the other.
         for param in self._hooks.keys() - wanted:
             self._hooks.pop(param).remove()
         for param in wanted - self._hooks.keys():

@@ -73,19 +73,10 @@ class Stepper:
         with store.ledger.lock:
             request = Request(store, selection, grad_factor)
             if (plan := self._plans.get(id(first))) and plan.matches(request):
-                return self._run(plan, request)
+                return store.ledger.run(plan.transaction(request))
             if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
                 self._plans.clear()  # Most are of parameters that have been replaced.
             for each in _rounds(selection):
                 request = Request(store, each, grad_factor)
                 plan = self._plans[id(first)] = Plan(request, self.runner)
-                self._run(plan, request)
-
-    @staticmethod
-    def _run(plan: Plan, request: Request) -> None:
-        ledger, transaction = request.store.ledger, plan.transaction(request)
-        try:
-            ledger.step = transaction
-            transaction.run()
-        finally:
-            ledger.step = transaction or None
+                store.ledger.run(plan.transaction(request))

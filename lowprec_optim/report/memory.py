@@ -13,7 +13,7 @@ from ..rules.base import Algorithm, Group
 from ..state.entry import Entry, Source
 from . import words
 
-_IN_FP32 = ("Adafactor",)
+_IN_FP32 = ("Adafactor", "AdEMAMix")
 """The other stock classes keep their moments in the weight's dtype."""
 
 

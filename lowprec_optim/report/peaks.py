@@ -113,9 +113,11 @@ def sample(
     """Reads the state as it is, and changes nothing. A collective, if the state is sharded."""
     groups, keys, found, own_norms = optimizer.param_groups, [], list[Stored](), []
     pairs = zip(groups, watching.algorithms(optimizer), strict=True)
-    owners = [algorithm for group, algorithm in pairs for _ in group["params"]]
-    for (name, param), algorithm in zip(watching.named_parameters(groups), owners, strict=True):
-        for moment in watching.moments(optimizer.state.get(param, {}), algorithm):
+    settings = [(algorithm, watching.settings_of(algorithm, group)) for group, algorithm in pairs]
+    owners = [(algorithm, group) for algorithm, group in settings for _ in group["params"]]
+    named = watching.named_parameters(groups, watching.naming_of(optimizer))
+    for (name, param), owner in zip(named, owners, strict=True):
+        for moment in watching.moments(optimizer, param, *owner):
             keys.append((name, moment.format.buffer.name))
             found.append(moment)
             own_norms.append(norms.get(id(param), math.nan))

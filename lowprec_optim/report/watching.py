@@ -1,6 +1,6 @@
 """Following a live optimizer, ours or a stock one, without changing anything in it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +15,9 @@ from ..formats.base import Format
 from ..formats.options import possible
 from ..formats.stored import Stored
 from ..rules.base import Algorithm, Group
-from ..state import names
+from ..state import names, stock
+from ..state.naming import Naming
+from ..state.stamp import STAMP
 from ..state.store import LEDGERS, unwrap
 from ..tensors import shards
 
@@ -65,47 +67,47 @@ def check_state(optimizer: torch.optim.Optimizer, follower: str, stepped: bool) 
         for algorithm, given in zip(algorithms(optimizer), optimizer.param_groups, strict=True):
             group = settings_of(algorithm, given)
             for param in group["params"]:
-                state = optimizer.state.get(param, {})
-                if state or (stepped and param.grad is not None):
-                    found = {moment.format.buffer for moment in moments(state, algorithm)}
+                if optimizer.state.get(param) or (stepped and param.grad is not None):
+                    found = {m.format.buffer for m in moments(optimizer, param, algorithm, group)}
                     if not found.issuperset(algorithm.buffers_of(group, param.ndim)):
                         raise unreadable(optimizer, follower)
     except (CheckpointError, KeyError):
         raise unreadable(optimizer, follower) from None
 
 
-def named_parameters(groups: Sequence[Group]) -> list[tuple[str, Tensor]]:
+def naming_of(optimizer: torch.optim.Optimizer) -> Naming:
+    return LEDGERS[optimizer].naming if optimizer in LEDGERS else Naming()
+
+
+def named_parameters(groups: Sequence[Group], naming: Naming) -> list[tuple[str, Tensor]]:
     params = [param for group in groups for param in group["params"]]
-    outline = [{**group, "params": range(len(group["params"]))} for group in groups]
-    # DeepSpeed replaces a group's parameters, and leaves their names.
-    for group in outline:
-        if len(group.get("param_names", group["params"])) != len(group["params"]):
-            del group["param_names"]
+    outline = [{**g, "params": range(len(g["params"]))} for g in naming.aligned(groups)]
     return list(zip(names.of_groups(outline), params, strict=True))
 
 
 @cache
 def _formats(algorithm: Algorithm) -> dict[tuple[str, torch.dtype], list[Format]]:
-    """The formats that a state's tensor can be in, by its key and dtype."""
+    """The formats that one of our state's tensors can be in, by its key and dtype."""
     formats: dict[tuple[str, torch.dtype], list[Format]] = {}
     for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
-        for key in dict.fromkeys((fmt.key,) if fmt.root else (fmt.key, fmt.buffer.stock_key)):
-            formats.setdefault((key, fmt.dtype), []).append(fmt)
+        formats.setdefault((fmt.key, fmt.dtype), []).append(fmt)
     return formats
 
 
-def moments(state: Mapping[str, Any], algorithm: Algorithm) -> list[Stored]:
+def moments(
+    optimizer: torch.optim.Optimizer, param: Tensor, algorithm: Algorithm, group: Group
+) -> list[Stored]:
     """The moments in a live state, unchecked. Each has its scale among its tensors."""
-    found, formats, state = [], _formats(algorithm), dict(state.items())
-    for key, buffer in state.items():
-        # Other libraries hide their own 8-bit formats in subclasses, which claim to be floats.
-        if type(shards.local(buffer)) not in shards.PLAIN:
-            continue
-        for fmt in formats.get((key, buffer.dtype), ()):
-            if all(each in state for each in fmt.reads if each != fmt.key):
-                tensors = {each: state.get(each, buffer) for each in fmt.reads}
-                found.append(Stored(fmt, tensors | {fmt.scale_key: state.get(fmt.scale_key, _ONE)}))
-    return found
+    state = dict(optimizer.state.get(param, {}).items())  # Without the view under the stock keys.
+    if STAMP in state:
+        kinds = ((key, value.dtype) for key, value in state.items() if isinstance(value, Tensor))
+        found = (fmt for kind in kinds for fmt in _formats(algorithm).get(kind, ()))
+        return [Stored(f, state) for f in found if state.keys() >= f.reads.keys()]
+    # Other libraries hide their own 8-bit formats in subclasses, which claim to be floats.
+    state = {key: t for key, t in state.items() if type(shards.local(t)) in shards.PLAIN}
+    stock_moments = stock.moments_of("", state, algorithm, group, tuple(param.shape)).values()
+    read = (moment.read() for moment in stock_moments)
+    return [each._replace(tensors={**each.tensors, each.format.scale_key: _ONE}) for each in read]
 
 
 def before_updates(

@@ -5,6 +5,7 @@ import numbers
 import warnings
 import weakref
 from collections import Counter
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +40,7 @@ class Audit:
         # Weak, so that dropping the optimizer frees its state. The results stay.
         self._optimizer, self._follower = weakref.ref(inner), Follower()
         self._groups, self._algorithms = inner.param_groups, watching.algorithms(inner)
+        self._naming = watching.naming_of(inner)
         self._check(inner)
         self._checked = False
         """Whether the state has been seen after a step."""
@@ -58,7 +60,8 @@ class Audit:
         for algorithm, given in zip(self._algorithms, self._groups, strict=True):
             group = watching.settings_of(algorithm, given)
             try:
-                algorithm.rule(group, Progress(1, True, 0.0))
+                with suppress(RuntimeError):  # Schedule-Free has no rule until train() is called.
+                    algorithm.rule(group, Progress(1, True, 0.0))
                 buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
             except KeyError:
                 raise watching.unreadable(optimizer, "Audit") from None
@@ -95,7 +98,7 @@ class Audit:
 
     def _results(self) -> dict[int, Result]:
         """By the `id` of the parameter, in the optimizer's order."""
-        named, tracks = watching.named_parameters(self._groups), self._follower.tracks
+        named, tracks = watching.named_parameters(self._groups, self._naming), self._follower.tracks
         return results.of((name, tracks[id(p)]) for name, p in named if id(p) in tracks)
 
     def to_records(self) -> list[dict[str, Any]]:
@@ -128,7 +131,7 @@ class Audit:
             raise ValueError("The audit has seen no update yet. Train for a while first.")
         if note := verdict.too_early(list(found.values())):
             warnings.warn(note, stacklevel=2)
-        named, groups = iter(watching.named_parameters(self._groups)), []
+        named, groups = iter(watching.named_parameters(self._groups, self._naming)), []
         for group in self._groups:
             by_format: dict[str | None, list[Any]] = {}
             for name, param in (next(named) for _ in group["params"]):

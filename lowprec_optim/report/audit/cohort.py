@@ -1,7 +1,6 @@
 """Samples that take the same step together, on the library's own CPU kernel."""
 
 from collections.abc import Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch import Tensor
 from ...backends import program as programs
 from ...backends.program import WEIGHT, Batch, Form, Job, Program
 from ...backends.runner import Runner
+from ...engine import launching
 from ...formats.base import GRAD, Spec
 from ...formats.layout import Layout
 from ...rules.base import Rule, Update
 from ...tensors import shards
-from ...transaction import Transaction, Work
 from .track import Arrays, Setting, Track
 
 _HOST = torch.device("cpu")
@@ -50,14 +49,10 @@ class Cohort:
         for layout in self._tracks[0].states:
             self._scratch.copy_(weights)
             launches = self._prepare(layout, setting.rule(layout), setting.step)
-            work: Work = [launch.start for launch in launches]
+            launching.run_now([item for launch in launches for item in launch.start()])
             if self._groups and layout.rescaled:
-                peaks = partial(self._agreement, launches)
-                work = [*work, peaks]
-            Transaction([], partial(list, [*work, *(each.finish for each in launches)])).finish()
-
-    def _agreement(self, launches: Sequence[Any]) -> Work:
-        return shards.agreement([(launch.peaks, self._groups) for launch in launches])
+                shards.agree_on_peaks([(launch.peaks, self._groups) for launch in launches])
+            launching.run_now([launch.finish for launch in launches])
 
     def _prepare(self, layout: Layout, rule: Rule, step: int) -> list[Any]:
         form, numbers = Form.of(rule), tuple(rule.coefficients.values())

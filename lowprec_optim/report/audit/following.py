@@ -1,6 +1,7 @@
 """Keeping the samples in time with an optimizer."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +43,14 @@ def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ..
     return () if algorithm.whole else algorithm.buffers_of(group, rank)
 
 
-def _moments(state: Mapping[str, Any], track: Track) -> list[Stored]:
-    found = watching.moments(state, track.setting.algorithm)
+def _take_sparse(grad: Tensor, elements: Tensor) -> Tensor:
+    width = math.prod(grad.shape[1:])
+    rows, places = (elements // width).unique(return_inverse=True)
+    return grad.index_select(0, rows).to_dense().take(places * width + elements % width)
+
+
+def _moments(optimizer: torch.optim.Optimizer, track: Track) -> list[Stored]:
+    found = watching.moments(optimizer, track.param, track.setting.algorithm, track.setting.group)
     return [moment for moment in found if moment.format.buffer in track.buffers]
 
 
@@ -76,13 +83,12 @@ class Follower:
                     by_rank[rank] = auditable(algorithm, group, rank)
                 if not by_rank[rank]:
                     continue
-                if type(grad) is not Tensor or grad.is_sparse:
-                    grad = grad.to_dense() if grad.is_sparse else shards.part_like(grad, param)
+                grad = grad if type(grad) is Tensor else shards.part_like(grad, param)
                 track, fresh = tracks.get(id(param)), not states.get(param)
                 form = by_rank[rank], param.shape, grad.device
                 if fresh or track is None or form != (track.buffers, track.shape, track.device):
                     track = self._begin(optimizer, param, grad, algorithm, group)
-                sample = grad.take(track.elements)
+                sample = (_take_sparse if grad.is_sparse else Tensor.take)(grad, track.elements)
                 sample = sample if factor is None else sample.float() * factor.to(grad.device)
                 common = id(given), self._kinds[track], track.step + 1, fresh
                 self._waiting[track] = common, group, sample
@@ -109,7 +115,7 @@ class Follower:
         place, count = self._counts[id(param)]
         self._forget(id(param))
         track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)
-        track.survey(_moments(state, track), grad)
+        track.survey(_moments(optimizer, track), grad.to_dense())
         kind = *track.states, shards.process_groups(param), track.device
         self._kinds[track] = self._known_kinds.setdefault(kind, len(self._known_kinds))
         self.tracks[id(param)] = track
@@ -153,4 +159,4 @@ class Follower:
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
             if track.seen == _FIRST_SURVEY or track.seen % self._pace.survey == 0:
-                track.survey(_moments(optimizer.state.get(track.param, {}), track))
+                track.survey(_moments(optimizer, track))

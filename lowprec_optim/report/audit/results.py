@@ -1,6 +1,5 @@
 """What an audit has found for each tensor, and the format that follows from it."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -8,8 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...formats.base import Extent
-from ...formats.layout import Layout
+from ...rules.base import Role
 from .cohort import apply
 from .track import CANDIDATES, EXACT, Track
 
@@ -38,16 +36,11 @@ class Result(NamedTuple):
         return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 
-def _bytes(layout: Layout, shape: torch.Size) -> int:
-    specs = [spec for spec in layout.tensors.values() if spec.extent is not Extent.TENSOR]
-    return sum(math.prod(spec.shape(shape)) * spec.dtype.itemsize for spec in specs)
-
-
 def _memory(track: Track) -> int:
     """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
     rule = track.setting._replace(fresh=False).rule(track.exact)
     zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
-    for buffer in track.buffers:
+    for buffer in (each for each in track.buffers if each.role is not Role.COPY):
         moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
         fall = 1 - float(apply(rule, zero, zero, moments)[1][buffer.name])
         longest = max(longest, round(1 / fall) if fall > 0 else _UNENDING)
@@ -61,8 +54,7 @@ def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
         if id(track.param) not in found and (errors := track.errors()):
             if (key := (id(track.setting), track.buffers)) not in memories:
                 memories[key] = _memory(track)
-            sizes = {each: _bytes(layout, track.shape) for each, layout in track.layouts.items()}
-            found[id(track.param)] = Result(name, errors, sizes, track.seen, memories[key])
+            found[id(track.param)] = Result(name, errors, track.bytes, track.seen, memories[key])
     return found
 
 

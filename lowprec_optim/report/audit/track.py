@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...formats import blocks
+from ...formats.base import Extent
 from ...formats.blocks import BLOCK
 from ...formats.layout import Layout
 from ...formats.options import Options, layout_of
 from ...formats.stored import Stored
-from ...rules.base import Algorithm, Group, Progress, Rule
+from ...rules.base import Algorithm, Group, Progress, Role, Rule
 from ...tensors import shards
 from ..grid import Grid, take
 from .sampling import Sample
@@ -45,6 +47,16 @@ def _zeros(layout: Layout, count: int) -> Arrays:
     return arrays
 
 
+def _bytes(layout: Layout, param: Tensor) -> int:
+    specs = [spec for spec in layout.tensors.values() if spec.extent is not Extent.TENSOR]
+    return sum(math.prod(spec.shape(param.shape)) * spec.dtype.itemsize for spec in specs)
+
+
+def _telling(moment: Stored) -> tuple[bool, bool]:
+    """How well a moment shows the lasting sizes of the gradients."""
+    return moment.format.buffer.squared, moment.format.buffer.role is not Role.COPY
+
+
 class Track:
     """Its arrays are [block, 128] on the host, and are only ever changed in place."""
 
@@ -55,7 +67,13 @@ class Track:
         self.buffers = setting.algorithm.buffers_of(setting.group, param.ndim)
         second = Options.of(setting.group).second_moment
         options = {name: Options(name, second) for name in CANDIDATES} | {EXACT: Options(EXACT)}
-        self.layouts = {name: layout_of(self.buffers, o, param) for name, o in options.items()}
+        self.bytes = {
+            n: _bytes(layout_of(self.buffers, o, param), param) for n, o in options.items()
+        }
+        # The sample's weights are fp32, whatever the parameter's are.
+        shape = (1,) if blocks.obstacle(param.shape, param) else param.shape
+        outline = torch.empty(shape, dtype=torch.float32, device="meta")
+        self.layouts = {name: layout_of(self.buffers, o, outline) for name, o in options.items()}
         self.exact = self.layouts[EXACT]
         self.states = {layout: _zeros(layout, count) for layout in self.layouts.values()}
         self.weights = torch.zeros(count, BLOCK, dtype=torch.float32, device="cpu")
@@ -75,7 +93,7 @@ class Track:
         if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
             return
         if moments:
-            sizes = grid.sizes(max(moments, key=lambda moment: moment.format.buffer.squared))
+            sizes = grid.sizes(max(moments, key=_telling))
         elif grad is not None:
             sizes = grid.extremes(grad).abs().cpu()
         else:
@@ -83,11 +101,18 @@ class Track:
         places, shares = self._sample.survey(sizes.float().numpy())
         self.shares = shares * grid.lengths(self._sample.blocks) / BLOCK
         if len(places):
-            rows, blocks = torch.from_numpy(places), self._sample.blocks[places]
-            elements = grid.elements(blocks)
+            rows, chosen = torch.from_numpy(places), self._sample.blocks[places]
+            elements = grid.elements(chosen)
             self.elements[rows] = elements.to(self.device)
-            self.weights[rows] = take(self.param, elements).float()
-            self._store(rows, {m.format.buffer.name: grid.decode(m, blocks) for m in moments})
+            self.weights[rows] = weights = take(self.param, elements).float()
+            new = {m.format.buffer.name: grid.decode(m, chosen) for m in moments}
+            for buffer in self.buffers:
+                if (
+                    buffer.start
+                    and (first := buffer.start(weights, self.setting.group)) is not None
+                ):
+                    new.setdefault(buffer.name, first)
+            self._store(rows, new)
 
     def _store(self, rows: Tensor, moments: Mapping[str, Tensor]) -> None:
         """Give some rows new moments, rounded as when a checkpoint is loaded."""
