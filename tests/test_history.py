@@ -45,13 +45,25 @@ def test_it_records_the_state_and_changes_nothing(case, target):
     assert torch.equal(torch.get_rng_state(), random_state)
     frame = history.to_pandas().set_index(["step", "param", "moment"])
     assert set(frame.index.levels[0]) == {2, 4}
-    assert len(frame) == 2 * len(lp.inspect(plain))
+    report = lp.inspect(plain).to_pandas().set_index(["param", "moment"])
+    assert len(frame) == 2 * len(report)
     for index, param in enumerate(params_of(plain)):
         for moment, value in plain.moments(param).items():
             row = frame.loc[4, f"param_{index}", moment]
-            assert row["absmax"] == value.cpu().abs().max().item()
+            if case.options.get("centered") and moment == "moment2":  # The variance is stored.
+                assert row["absmax"] == report.loc[f"param_{index}", moment]["absmax"]
+            else:
+                assert row["absmax"] == value.cpu().abs().max().item()
             assert row["scale"] == float(plain.state[param][f"{moment}_scale"])
             assert history.scalars()[f"absmax/param_{index}/{moment}"] == row["absmax"]
+
+
+def test_it_reads_every_tensor_of_a_stock_optimizer():
+    opt = small()
+    history = lp.History(opt)
+    states = train(opt, 1).state.values()
+    sizes = [float(s[key].abs().max()) for s in states for key in ("exp_avg", "exp_avg_sq")]
+    assert list(history.to_pandas()["absmax"]) == sizes
 
 
 @pytest.mark.parametrize("size", [30, 300])

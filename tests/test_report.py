@@ -176,6 +176,24 @@ def test_8_bit_rows_have_no_range_and_others_say_why_they_are_not():
     assert report.findings == [] and report.plot()._repr_png_()
 
 
+def test_the_split_between_algorithms_is_shown():
+    shapes = {"matrix": (8, 16), "bias": (8,), "head": (2, 8)}
+    named = [(name, torch.zeros(shape, requires_grad=True)) for name, shape in shapes.items()]
+    groups = [{"params": named[:1], "use_muon": True}, {"params": named[1:], "use_muon": False}]
+    opt = train(lp.MuonAdamW(groups, backend="torch"), 1)
+    for report in (lp.inspect(opt), lp.inspect(opt.state_dict())):
+        assert list(report.to_pandas()["algorithm"]) == ["Muon", *["AdamW"] * 4]
+        assert "Muon steps 1 tensor of 128 elements; AdamW steps 2 tensors of 24" in str(report)
+
+
+def test_a_copy_of_the_weight_is_not_judged_as_a_moment():
+    weight = torch.logspace(-30, 0, 8192).view(64, 128).requires_grad_()
+    opt = lp.AdamWScheduleFree([weight], lr=0, moment_dtype="int8", backend="torch")
+    report = lp.inspect(train(opt, 1))
+    assert report.findings == [] and "fit fp16" not in str(report)
+    assert "fp32 instead of int8 for 1 moment: a copy of the weight" in str(report)
+
+
 def test_match_and_an_optimizer_with_no_state():
     opt = stepped({**calm(), "head[0]": torch.ones(2)})
     assert [row["param"] for row in lp.inspect(opt, "*[13].w*").to_records()[::2]] == [

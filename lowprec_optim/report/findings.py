@@ -15,6 +15,7 @@ NOTABLE = 0.01
 """The share of a tensor that has to be out of range to be mentioned."""
 OUTLIER = 1000.0
 """How far a tensor has to stand above the others, in units of the gradient."""
+_ADAMS = ("Adam", "AdamW")
 _SLACK = 4.0
 """For rounding, and for betas that a scheduler moves."""
 
@@ -87,24 +88,24 @@ class Finding(NamedTuple):
 def _negligible(row: Row, stored: float) -> bool:
     """Whether an error of this stored size moves an update by under 1% of the learning rate."""
     eps, value = row.group.get("eps"), row.decode(stored)
-    if "amsgrad" in row.group:
+    if row.algorithm in _ADAMS:
         beta = float(row.group["betas"][row.squared])
         value /= (1 - beta ** max(1, row.step)) or 1.0
-    elif "alpha" not in row.group or row.moment == "moment1":
+    elif row.algorithm != "RMSprop" or row.moment == "moment1":
         return False  # Only Adam and RMSprop add eps to a divisor in the gradient's units.
     return eps is not None and (math.sqrt(value) if row.squared else value) < 0.01 * float(eps)
 
 
 def _flushed(second: Spread, first: Row | None) -> int:
     """The least number of elements in which Adam has a first moment and nothing to divide by."""
-    if first is None or first.spread is None or "amsgrad" not in first.group:
+    if first is None or first.spread is None or first.algorithm not in _ADAMS:
         return 0
     return 0 if _negligible(first, first.spread.peak) else max(0, second.zeros - first.spread.zeros)
 
 
 def _excess(first: Row, second: Row | None) -> float:
     """How many times Adam's first moment exceeds the most that its second allows."""
-    if "amsgrad" not in first.group or not (second and second.spread and second.absmax):
+    if first.algorithm not in _ADAMS or not (second and second.spread and second.absmax):
         return 0.0
     beta1, beta2 = map(float, first.group["betas"])
     if second.spread.nonfinite or not beta1**2 < beta2 < 1:
@@ -124,7 +125,7 @@ def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
         yield "bad_scale", f"its scale is {row.scale:.6g}"
     elif row.moment == "moment1" and (excess := _excess(row, siblings.get("moment2"))) > _SLACK:
         yield "mismatch", f"{words.factor(excess)} times the most that moment2 allows"
-    if fmt.range.short:
+    if fmt.range.short and not row.is_copy:
         if row.moment == "moment2" and (lost := _flushed(spread, siblings.get("moment1"))):
             yield "flushed", f"at least {words.count(lost, 'element')} rounded to zero"
         if row.squared and (share := row.share(spread.floor)) >= NOTABLE:
@@ -185,6 +186,18 @@ def find(rows: Sequence[Row]) -> list[Finding]:
     return sorted(found, key=lambda finding: list(ADVICE).index(finding.kind))
 
 
+def split(rows: Sequence[Row]) -> str:
+    """Which algorithm steps how much of the model."""
+    sizes: dict[str, dict[str, int]] = defaultdict(dict)
+    for row in rows:
+        sizes[row.algorithm][row.param] = row.numel
+    parts = (
+        f"{name} steps {words.count(len(own), 'tensor')} of {sum(own.values()):,} elements"
+        for name, own in sizes.items()
+    )
+    return f"{'; '.join(parts)}."
+
+
 def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
     """Sentences on the measured rows as a whole."""
     troubled = {finding.param for finding in found if finding.serious}
@@ -198,8 +211,9 @@ def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
             f"The largest {row.moment} is in {words.plain(row.param)}, at "
             f"{words.factor(times)} times the median tensor's."
         )
-    for why, count in Counter(filter(None, (row.why_not_8_bits for row in rows))).items():
-        yield f"fp16 instead of int8 for {words.count(count, 'moment')}: {why}."
+    reasons = Counter((row.dtype, row.why_not_8_bits) for row in rows if row.why_not_8_bits)
+    for (dtype, why), count in reasons.items():
+        yield f"{dtype} instead of int8 for {words.count(count, 'moment')}: {why}."
     if fits := [fit for row in rows if (fit := fit_in_fp16(row))]:
         yield (
             f"Of {words.count(len(fits), 'moment')}, {fits.count('as is'):,} would fit fp16's "

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from .. import rules
 from ..checkpoint import file, sources
 from ..checkpoint.atomic import PathLike
 from ..checkpoint.model import Checkpoint
@@ -14,7 +15,7 @@ from ..state.store import unwrap
 from . import extras, findings, spread, tables, words
 from .findings import Finding
 from .memory import Memory
-from .rows import COLUMNS, WHY, Row
+from .rows import ALGORITHM, COLUMNS, WHY, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -57,7 +58,8 @@ class Report:
     def to_pandas(self) -> Any:
         """The records as a `pandas.DataFrame`."""
         records = self.to_records()
-        frame = extras.data_frame(records, [*COLUMNS, *[WHY] * any(WHY in r for r in records)])
+        more = [key for key in (ALGORITHM, WHY) if any(key in record for record in records)]
+        frame = extras.data_frame(records, [*COLUMNS, *more])
         return frame.astype(dict.fromkeys(COLUMNS[5:-1], float))
 
     def plot(self, top: int = 40) -> "Figure":
@@ -82,6 +84,8 @@ class Report:
             return
         step, moments = max(row.step for row in rows), words.count(len(rows), "moment")
         yield f"{self._optimizer} at step {step:,}: {moments}{self._memory.of_state()}"
+        if rows[0].mixed:
+            yield findings.split(rows)
         yield from self._memory.remarks()
         if rows[0].spread:
             yield from findings.overview(rows, self.findings)
@@ -120,16 +124,18 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
     checkpoint, inner, rows = _checkpoint_of(source), unwrap(source), []
     groups = getattr(inner, "param_groups", ())
     params = dict(zip(checkpoint.names, (p for g in groups for p in g["params"]), strict=False))
-    memory = Memory()
+    memory, mixed = Memory(), len(set(checkpoint.algorithms)) > 1
     if params:
         memory.add_weights((p for name, p in params.items() if chosen(name)), inner in HANDLES)
     for algorithm, group, name, entry in checkpoint.walk():
         if chosen(name):
             memory.add_state(entry, algorithm, group, params.get(name))
+            decoupled = {"decoupled_weight_decay": group.get("decoupled_weight_decay")}
+            kind = rules.class_name([algorithm], decoupled)
             for moment in entry.moments.values():
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
                 own = moment.format, moment.source.shape, moment.scale
-                rows.append(Row(name, *own, entry.step, group, measured))
+                rows.append(Row(name, *own, entry.step, group, measured, kind, mixed))
     return Report(checkpoint.optimizer, rows, match, memory)
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..formats.base import compute_dtype
+from ..formats.base import Format, compute_dtype
 from ..formats.stored import Stored
 from ..tensors import pieces, shards
 from ..tensors.xla import on_xla
@@ -127,8 +127,10 @@ def sample(
         measured = spread.measure(found[index].each(shards.whole))
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
     scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
-    for fmt in {stored.format for stored in found}:
-        own = np.array([stored.format is fmt for stored in found])
+    places = defaultdict[Format, list[int]](list)
+    for index, stored in enumerate(found):
+        places[stored.format].append(index)
+    for fmt, own in places.items():
         unit = fmt.unit(torch.from_numpy(scales[own]))
         absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
     return Sample(keys, scales, absmax, nonfinite, np.array(own_norms), readings)

@@ -11,7 +11,7 @@ import torch
 from ..formats.base import Format, Range
 from ..formats.options import Options
 from ..formats.stored import Stored
-from ..rules.base import Group
+from ..rules.base import Group, Role
 from .spread import Spread
 
 COLUMNS = (
@@ -28,8 +28,8 @@ COLUMNS = (
     "floor_fraction",
     "nonfinite",
 )
-WHY = "why_not_int8"
-"""A further column, where 8 bits were asked for."""
+ALGORITHM, WHY = "algorithm", "why_not_int8"
+"""Further columns: where an optimizer has several algorithms, and where 8 bits were asked for."""
 FP16 = Range.of(torch.float16)
 
 
@@ -43,6 +43,9 @@ class Row:
     group: Group
     spread: Spread | None
     """None if the buffer was not read."""
+    algorithm: str
+    mixed: bool
+    """Whether the optimizer has other algorithms too."""
 
     @property
     def moment(self) -> str:
@@ -65,6 +68,11 @@ class Row:
     def squared(self) -> bool:
         """Whether the moment is in units of the gradient's square."""
         return self.format.buffer.squared
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a copy of the weight, which no option of the moments affects."""
+        return self.format.buffer.role is Role.COPY
 
     @property
     def why_not_8_bits(self) -> str | None:
@@ -95,7 +103,7 @@ class Row:
         options = Options.of(self.group)._replace(moment_dtype="fp16")
         fmt = options.float_format(self.format.buffer, torch.float16)
         smaller = self.format.range.short or self.bytes < 2 * self.numel
-        if smaller or not fmt.range.short or not self.absmax:
+        if smaller or self.is_copy or not fmt.range.short or not self.absmax:
             return None
         peak = torch.tensor([self.absmax], dtype=torch.float64, device="cpu")
         scale = Stored.of_floats(fmt.buffer, peak).scale_in(fmt)
@@ -127,5 +135,6 @@ class Row:
             values += [self.absmax, headroom, self.share(spread.zeros), subnormal, floor]
             values.append(spread.nonfinite)
         record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
+        record |= {ALGORITHM: self.algorithm} if self.mixed else {}
         asked = self.format.blocked or self.why_not_8_bits
         return record | ({WHY: self.why_not_8_bits} if asked else {})

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 UNLIMITED = 10_000
 """The width of an output that is not a terminal."""
 
-_LEFT = ("param", "moment", "dtype", "shape", "why not int8")
+_LEFT = ("param", "moment", "dtype", "shape", "algorithm", "why not int8")
 _EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero", "why not int8")
 _LISTED = 10
 _PROSE_WIDTH = 100
@@ -58,6 +58,7 @@ def _cells(row: Row) -> dict[str, str]:
             cells[key] = "-" if share is None else words.percent(share)
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
         cells["fits fp16"] = fit_in_fp16(row) or ""
+    cells["algorithm"] = row.algorithm * row.mixed
     cells["why not int8"] = row.why_not_8_bits or ""
     return cells
 

@@ -12,11 +12,11 @@ import torch
 from torch._compile import _disable_dynamo
 
 from ...engine.stepper import Stepping
-from ...rules.base import Progress
 from .. import extras, watching
 from . import following, results, verdict
 from .following import Follower
 from .results import COLUMNS, MAX_ERROR, Result
+from .track import Setting
 from .verdict import Verdict
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Audit:
             group = watching.settings_of(algorithm, given)
             try:
                 with suppress(RuntimeError):  # Schedule-Free has no rule until train() is called.
-                    algorithm.rule(group, Progress(1, True, 0.0))
+                    Setting(algorithm, group, step=1, fresh=True).rule()
                 buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
             except KeyError:
                 raise watching.unreadable(optimizer, "Audit") from None

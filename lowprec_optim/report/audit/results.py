@@ -38,7 +38,7 @@ class Result(NamedTuple):
 
 def _memory(track: Track) -> int:
     """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
-    rule = track.setting._replace(fresh=False).rule(track.exact)
+    rule = track.setting._replace(fresh=False).rule()
     zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
     for buffer in (each for each in track.buffers if each.role is not Role.COPY):
         moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}

@@ -28,15 +28,15 @@ Arrays = dict[str, Tensor]
 
 
 class Setting(NamedTuple):
-    """All that a rule is chosen by, but for the layout."""
+    """All that a rule is chosen by."""
 
     algorithm: Algorithm
     group: Group
     step: int
     fresh: bool
 
-    def rule(self, layout: Layout) -> Rule:
-        return self.algorithm.rule(self.group, Progress(self.step, self.fresh, layout.resolution))
+    def rule(self) -> Rule:
+        return self.algorithm.rule(self.group, Progress(self.step, self.fresh, 0.0))
 
 
 def _zeros(layout: Layout, count: int) -> Arrays:
