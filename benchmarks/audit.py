@@ -35,7 +35,7 @@ LENGTH = 64
 
 
 def fine_tune(name: str) -> tuple[nn.Module, Callable[[], Tensor]]:
-    """A model and its next loss. An encoder tells the manual's quarters apart, so its embedding table
+    """A model and its next loss. An encoder tells the manual's quarters apart, so its table
     has rare rows. GPT-2 predicts the text, and every row of its tied table has a gradient.
     """
     import transformers

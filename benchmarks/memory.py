@@ -117,8 +117,12 @@ def measure_bytes(device: torch.device) -> bool:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             results[name] = pool.apply(peak, (name, str(device)))
     rows = [
-        [name, f"{r['rise'] / 1e6:,.0f}", f"{r['rise'] / r['parameters']:.2f}"]
-        + [f"{r['libraries'] / 1e6:,.0f}"]
+        [
+            name,
+            f"{r['rise'] / 1e6:,.0f}",
+            f"{r['rise'] / r['parameters']:.2f}",
+            f"{r['libraries'] / 1e6:,.0f}",
+        ]
         for name, r in results.items()
     ]
     record("memory", results, device)

@@ -232,7 +232,8 @@ def test_the_exact_sample_follows_any_element_wise_algorithm(cls, options, start
     assert 0 < found["param_0", "fp16"] < found["param_0", "bf16"] < 0.02
 
 
-def test_sparse_gradients_count_as_dense_ones():
+def test_sparse_gradients_count_as_dense_ones(monkeypatch):
+    monkeypatch.setenv("LOWPREC_BACKEND", "torch")
     found = []
     for sparse in (False, True):
         torch.manual_seed(0)

@@ -108,6 +108,41 @@ def test_each_gradient_is_freed_before_the_next_layer_needs_memory():
     assert alive == [1] * 16
 
 
+def test_groups_that_count_their_steps_and_state_that_was_edited():
+    ours, ordinary = twins(lp.AdamWScheduleFree, backend="torch", warmup_steps=3)
+    ours[1].step_in_backward()
+    for _, opt in (ours, ordinary):
+        opt.train()
+    assert_same_training(ours, ordinary, range(3))
+    for model, opt in (ours, ordinary):
+        opt.state[model.once.weight]["exp_avg_sq"].mul_(9)
+    assert_same_training(ours, ordinary, [3])
+
+
+def test_sparse_gradients_step_and_are_clipped():
+    def make():
+        torch.manual_seed(0)
+        return nn.Embedding(9, 4, sparse=True)
+
+    (model, opt), (twin, ordinary) = twins(lp.Adagrad, make, backend="torch")
+    opt.step_in_backward(max_tensor_norm=0.5)
+    for rows in torch.tensor([[1, 1, 2], [2, 5, 5], [0, 1, 8]]):
+        model(rows).square().sum().backward()
+        opt.step()
+        twin(rows).square().sum().backward()
+        twin.weight.grad = twin.weight.grad.to_dense()
+        clip_grad_norm_(twin.weight, 0.5)
+        ordinary.step()
+        ordinary.zero_grad()
+    start = make().weight.detach().flatten()
+    assert error(weights(opt) - start, weights(ordinary) - start) < 2e-3
+
+
+def test_prodigy_is_refused():
+    with pytest.raises(ValueError, match="sums over all gradients"):
+        twins(lp.Prodigy)[0][1].step_in_backward()
+
+
 def test_checkpointing():
     ours, ordinary = twins(make=lambda: Network(reentrant=False))
     ours[1].step_in_backward()

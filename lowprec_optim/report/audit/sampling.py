@@ -97,4 +97,4 @@ class Sample:
             left[held[place]] -= 1
             if left[held[place]] < 0:
                 spare.append(place)
-        return sorted(spare[::-1], key=lambda place: bool(held[place] != _IDLE))
+        return sorted(spare, key=lambda place: (held[place] != _IDLE, -self._births[place]))
