@@ -7,11 +7,13 @@ import math
 import weakref
 from typing import ClassVar
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
 import lowprec_optim as lp
+from lowprec_optim.report.audit.sampling import Sample
 
 from .family import every_elementwise
 from .helpers import DATA, assert_same, error, params_of, randn, step, train
@@ -104,6 +106,20 @@ def test_it_finds_the_few_rows_of_a_table_that_are_ever_used():
     audit, true = compare(stock([(4000, 64)], weight_decay=0), gradients, 100)
     assert true["p0", "fp16"] > 0.3
     assert_near(audit, true)
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 96])
+def test_a_sample_always_has_the_peak_and_stands_for_every_active_block(count):
+    random, sample = np.random.default_rng(count), Sample(count, seed=0)
+    for active, decades in [(0, 1), (0.02, 1), (1, 30), (0.5, 8), (1, 0.1), (1, 0.1), (0, 1)]:
+        sizes = (10 ** random.uniform(-decades, 0, 300) * (random.random(300) < active)).astype(
+            "f4"
+        )
+        _, shares = sample.survey(sizes)
+        held = sizes[sample.blocks]
+        assert len(set(sample.blocks)) == count and 2 * held.max() >= sizes.max()
+        assert shares[held > 0].sum() == pytest.approx(np.count_nonzero(sizes))
+        assert not len(sample.survey(sizes)[0]), "the same sizes should replace no block"
 
 
 @every_elementwise

@@ -108,7 +108,8 @@ class Follower:
         group: Group,
     ) -> Track:
         """Start to follow a parameter, or start again."""
-        if id(param) not in self._counts:
+        old = self.tracks.get(id(param))
+        if id(param) not in self._counts or (old and old.shape != param.shape):
             self._take_stock(optimizer)
         state = optimizer.state.get(param) or {}
         setting = Setting(algorithm, group, int(shards.local(state.get(STEP, 0))) + 1, not state)
