@@ -1,7 +1,8 @@
 """Keeping the samples in time with an optimizer."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +19,23 @@ from . import sampling
 from .cohort import Cohort
 from .track import Setting, Track
 
-MEASURE_EVERY = 7
-"""The samples take every step. Comparing their updates costs more, and is done this often."""
-_FIRST_SURVEY = 10
+_FIRST_SURVEY, _FIRST_MEASURES = 10, 6
 
 
-def _survey_every(populations: Sequence[int]) -> int:
-    """The steps between two passes over a moment, to find its peak and the blocks that have woken
-    up. A small model, with few tensors of few blocks, can afford them more often.
-    """
-    work = sum(populations) + 4000 * len(populations)
-    return min(max(5, work // 20_000), 64)
+class _Pace(NamedTuple):
+    """The samples take every step. Two things cost more, and are done only every so many steps."""
+
+    survey: int = 5
+    """A pass over a moment, to find its peak and the blocks that have woken up."""
+    measure: int = 3
+    """Comparing the updates."""
+
+    @classmethod
+    def of(cls, sizes: Sequence[int]) -> "_Pace":
+        """A small model, with few tensors of few elements, can afford them more often."""
+        work = sum(sizes) + 500_000 * len(sizes)
+        survey = min(max(5, work // 2_500_000), 64)
+        return cls(survey, max(3, survey // 5 | 1))
 
 
 def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ...]:
@@ -36,8 +43,14 @@ def auditable(algorithm: Algorithm, group: Group, rank: int) -> tuple[Buffer, ..
     return () if algorithm.whole else algorithm.buffers_of(group, rank)
 
 
-def _moments(state: Mapping[str, Any], track: Track) -> list[Stored]:
-    found = watching.moments(state, track.setting.algorithm)
+def _take_sparse(grad: Tensor, elements: Tensor) -> Tensor:
+    width = math.prod(grad.shape[1:])
+    rows, places = (elements // width).unique(return_inverse=True)
+    return grad.index_select(0, rows).to_dense().take(places * width + elements % width)
+
+
+def _moments(optimizer: torch.optim.Optimizer, track: Track) -> list[Stored]:
+    found = watching.moments(optimizer, track.param, track.setting.algorithm, track.setting.group)
     return [moment for moment in found if moment.format.buffer in track.buffers]
 
 
@@ -48,7 +61,7 @@ class Follower:
         self._runner = Runner("torch" if parse_backend(None) == "torch" else "auto")
         self._counts: dict[int, tuple[int, int]] = {}
         """Each parameter's place, and how many of its blocks to follow."""
-        self._survey_every = 1
+        self._pace = _Pace()
         self._kinds: dict[Track, int] = {}
         """Tracks of one kind can share a cohort."""
         self._known_kinds: dict[tuple[Any, ...], int] = {}
@@ -70,14 +83,13 @@ class Follower:
                     by_rank[rank] = auditable(algorithm, group, rank)
                 if not by_rank[rank]:
                     continue
-                if type(grad) is not Tensor or grad.is_sparse:
-                    grad = grad.to_dense() if grad.is_sparse else shards.part_like(grad, param)
+                grad = grad if type(grad) is Tensor else shards.part_like(grad, param)
                 track, fresh = tracks.get(id(param)), not states.get(param)
                 form = by_rank[rank], param.shape, grad.device
                 if fresh or track is None or form != (track.buffers, track.shape, track.device):
                     track = self._begin(optimizer, param, grad, algorithm, group)
-                sample = grad.take(track.elements)
-                sample = sample if factor is None else sample * factor.to(grad.device)
+                sample = (_take_sparse if grad.is_sparse else Tensor.take)(grad, track.elements)
+                sample = sample if factor is None else sample.float() * factor.to(grad.device)
                 common = id(given), self._kinds[track], track.step + 1, fresh
                 self._waiting[track] = common, group, sample
 
@@ -96,14 +108,15 @@ class Follower:
         group: Group,
     ) -> Track:
         """Start to follow a parameter, or start again."""
-        if id(param) not in self._counts:
+        old = self.tracks.get(id(param))
+        if id(param) not in self._counts or (old and old.shape != param.shape):
             self._take_stock(optimizer)
         state = optimizer.state.get(param) or {}
         setting = Setting(algorithm, group, int(shards.local(state.get(STEP, 0))) + 1, not state)
         place, count = self._counts[id(param)]
         self._forget(id(param))
         track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)
-        track.survey(_moments(state, track), grad)
+        track.survey(_moments(optimizer, track), grad.to_dense())
         kind = *track.states, shards.process_groups(param), track.device
         self._kinds[track] = self._known_kinds.setdefault(kind, len(self._known_kinds))
         self.tracks[id(param)] = track
@@ -113,8 +126,8 @@ class Follower:
         """Share out the blocks, and let go of parameters that have been replaced."""
         params = [param for group in optimizer.param_groups for param in group["params"]]
         trained = [param for param in params if param.requires_grad or param.grad is not None]
-        populations = [Grid.of(param).blocks for param in trained]
-        counts, self._survey_every = sampling.counts(populations), _survey_every(populations)
+        counts = sampling.counts([Grid.of(param).blocks for param in trained])
+        self._pace = _Pace.of([param.numel() for param in trained])  # The same on every rank.
         self._counts = dict(zip(map(id, trained), enumerate(counts), strict=True))
         for key in self.tracks.keys() - set(map(id, params)):
             self._forget(key)
@@ -126,6 +139,8 @@ class Follower:
 
     def advance(self, optimizer: torch.optim.Optimizer) -> None:
         """After the optimizer's step, take the same step with the samples."""
+        if not self._waiting:
+            return
         waiting, self._waiting = self._waiting, {}
         alike: dict[tuple[Any, ...], list[Track]] = {}
         for track, (common, _, _) in waiting.items():
@@ -138,11 +153,11 @@ class Follower:
             for track in key:
                 track.setting, track.step, track.seen = setting, step, track.seen + 1
             youngest = min(track.seen for track in key)
-            measure = youngest < MEASURE_EVERY or step % MEASURE_EVERY == 0
+            measure = youngest <= _FIRST_MEASURES or step % self._pace.measure == 0
             cohort.step(setting, [waiting[track][2] for track in key], measure)
             self._survey(optimizer, key)
 
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
-            if track.seen == _FIRST_SURVEY or track.seen % self._survey_every == 0:
-                track.survey(_moments(optimizer.state.get(track.param, {}), track))
+            if track.seen == _FIRST_SURVEY or track.seen % self._pace.survey == 0:
+                track.survey(_moments(optimizer, track))
