@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import statistics
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -117,7 +119,9 @@ def run(arguments: Sequence[str], seconds: float, **variables: str) -> tuple[str
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=ROOT,
-            env=os.environ | variables,
+            env=os.environ
+            | variables
+            | {"HF_HUB_OFFLINE": "1"},  # bitsandbytes may fetch a kernel.
             stdout=log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -126,7 +130,7 @@ def run(arguments: Sequence[str], seconds: float, **variables: str) -> tuple[str
             outcome = "FAILED" if process.wait(max(1, seconds - GRACE)) else "complete"
         except subprocess.TimeoutExpired:
             outcome = "stopped at the time limit"
-            process.send_signal(signal.SIGINT)
+            os.killpg(process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(GRACE)
         finally:
@@ -140,16 +144,28 @@ def run(arguments: Sequence[str], seconds: float, **variables: str) -> tuple[str
 def run_tests(selection: Sequence[str], device: torch.device, seconds: float) -> tuple[str, str]:
     if missing := [module for module in ("pytest", "hypothesis") if find_spec(module) is None]:
         return "not run", f"They need {' and '.join(missing)}."
-    arguments = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--sample", *selection]
+    arguments = ["-m", "pytest", "-v", "--tb=short", "--sample", *selection]
     arguments += ["--continue-on-collection-errors", "-m", "not long"]
     if find_spec("xdist"):  # Most of the time goes into compiling.
         arguments += ["-n", str(min(8, torch.get_num_threads()))]
     variables = {"TEST_TARGETS": f"triton:{device.type}", "OMP_NUM_THREADS": "1"}
     interpreted = {"TRITON_INTERPRET": str(int(device.type == "cpu"))}
     outcome, output = run(arguments, seconds, **variables, **interpreted)
-    # An interrupted run's failures still count.
-    failed = any(line.startswith(("FAILED ", "ERROR ")) for line in output.splitlines())
-    return "FAILED" if failed else outcome, output
+    return summarize(outcome, output)
+
+
+def summarize(outcome: str, output: str) -> tuple[str, str]:
+    """Count from pytest's line for each test, since an interrupted run may print no summary."""
+    counts, kept = Counter[str](), []
+    for line in output.splitlines():
+        verdict = re.search(r" (PASSED|FAILED|ERROR|SKIPPED)\b", line) if "%]" in line else None
+        counts.update(verdict.groups() if verdict else ())
+        # What is left out is a test's start, or its success.
+        routine = verdict[1] == "PASSED" if verdict else re.fullmatch(r"(tests/\S+::.*)?", line)
+        if not routine:
+            kept.append(line)
+    failed = counts["FAILED"] or counts["ERROR"]
+    return "FAILED" if failed else outcome, "\n".join([json.dumps(counts), *kept])
 
 
 def describe(device: torch.device) -> str:
@@ -173,7 +189,9 @@ def main() -> None:
     args = parser.parse_args()
     deadline, device = time.monotonic() + 60 * args.minutes, open_device(args.device)
     if args.benchmark_only:
-        return benchmark(device)
+        with suppress(KeyboardInterrupt):
+            benchmark(device)
+        return
 
     def write(title: str, text: str, mode: str = "a") -> None:
         print(title, flush=True)
@@ -184,10 +202,14 @@ def main() -> None:
     write("Machine", describe(device), "w")
     timings = ["-m", __spec__.name, "--benchmark-only", "--device", args.device]
     own = "tests/test_triton.py"
+    generic = [str(p) for p in sorted(ROOT.glob("tests/test_*.py")) if b"target" in p.read_bytes()]
     parts = {  # Each with its share of the time that is left.
         "Benchmark": (0.4, partial(run, timings)),
         "Tests of the kernel": (0.6, partial(run_tests, [own, "-k", "not compiles"], device)),
-        "Generic tests": (1.0, partial(run_tests, ["--ignore", own, "-k", "triton"], device)),
+        "Generic tests": (
+            1.0,
+            partial(run_tests, [*generic, "-k", "triton and not test_triton"], device),
+        ),
     }
     outcomes = []
     for title, (share, part) in parts.items():
