@@ -1,0 +1,85 @@
+"""What an audit has found for each tensor, and the format that follows from it."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats.base import Extent
+from ...formats.layout import Layout
+from .cohort import apply
+from .track import CANDIDATES, EXACT, Track
+
+COLUMNS = ("param", "moment_dtype", "error", "bytes", "steps", "settled")
+MAX_ERROR = 0.1
+_UNENDING = 1000
+"""The steps that are asked of a moment that never forgets, such as a sum."""
+
+
+class Result(NamedTuple):
+    param: str
+    errors: dict[str, float]
+    """For each candidate, the smallest first."""
+    bytes: dict[str, int]
+    """For each candidate, and for `EXACT`."""
+    steps: int
+    memory: int
+    """The steps that its moments remember, over which an error builds up."""
+
+    def choice(self, max_error: float) -> str:
+        return next((name for name, error in self.errors.items() if error <= max_error), EXACT)
+
+    def records(self) -> list[dict[str, Any]]:
+        rest = self.steps, self.steps >= self.memory
+        rows = [(self.param, n, error, self.bytes[n], *rest) for n, error in self.errors.items()]
+        return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+
+
+def _bytes(layout: Layout, shape: torch.Size) -> int:
+    specs = [spec for spec in layout.tensors.values() if spec.extent is not Extent.TENSOR]
+    return sum(math.prod(spec.shape(shape)) * spec.dtype.itemsize for spec in specs)
+
+
+def _memory(track: Track) -> int:
+    """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
+    rule = track.setting._replace(fresh=False).rule(track.exact)
+    zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
+    for buffer in track.buffers:
+        moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
+        fall = 1 - float(apply(rule, zero, zero, moments)[1][buffer.name])
+        longest = max(longest, round(1 / fall) if fall > 0 else _UNENDING)
+    return longest
+
+
+def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
+    """By the `id` of each parameter that has moved, from its name and its track."""
+    found, memories = {}, {}
+    for name, track in tracks:
+        if id(track.param) not in found and (errors := track.errors()):
+            if (key := (id(track.setting), track.buffers)) not in memories:
+                memories[key] = _memory(track)
+            sizes = {each: _bytes(layout, track.shape) for each, layout in track.layouts.items()}
+            found[id(track.param)] = Result(name, errors, sizes, track.seen, memories[key])
+    return found
+
+
+def worst(results: Sequence[Result], candidate: str) -> float:
+    return max(result.errors[candidate] for result in results)
+
+
+def median(results: Sequence[Result], candidate: str) -> float:
+    """Tensors count by their size. Otherwise the many biases would decide."""
+    ordered = sorted(results, key=lambda result: result.errors[candidate])
+    totals = list(accumulate(result.bytes[EXACT] for result in ordered))
+    return ordered[bisect_left(totals, totals[-1] / 2)].errors[candidate]
+
+
+def aggregates(results: Sequence[Result]) -> dict[str, float]:
+    return {
+        f"{name}/{function.__name__}_error": function(results, name)
+        for name in (CANDIDATES if results else ())
+        for function in (worst, median)
+    }
