@@ -5,6 +5,7 @@
 
 import os
 import re
+from typing import ClassVar
 
 import pytest
 import torch
@@ -88,10 +89,12 @@ def test_it_compiles_to_vector_loads_and_no_fp64(sample, architecture):
         sizes = {
             k: -(-program.tensors[k].dtype.itemsize // 2) for k in program.keys(Extent.ELEMENT)
         }
-        unread = {"weight"} if program.preview else {"grad"} if "normalized" in sizes else set()
+        unread = {"grad"} if "normalized" in sizes else set()
         vectors = re.findall(r"(ld|st)\.global\.(?:v4\.b32|v2\.b64|v2\.b32)", update["ptx"])
         assert vectors.count("st") == sum(sizes.get(key, 0) for key in program.written)
-        assert vectors.count("ld") == sum(sizes[key] for key in sizes.keys() - unread)
+        loads = sum(sizes[key] for key in sizes.keys() - unread)
+        # A preview reads only what it needs.
+        assert 0 < vectors.count("ld") < loads if program.preview else vectors.count("ld") == loads
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")
@@ -150,6 +153,31 @@ def test_the_self_test_finds_lost_values(monkeypatch, op, template, sample, mome
 def test_no_subnormal_reaches_the_root_that_rocm_gets_wrong(monkeypatch):
     faulty = "tl.sqrt_rn(tl.where(({0} > 0) & ({0} < 2e-38), -1.0, {0}))"
     self_test_with(monkeypatch, "sqrt", faulty, "fp16")
+
+
+class Composed(lp.Elementwise):
+    """Operations that torch rounds otherwise than a kernel does."""
+
+    buffers: ClassVar = {"m": "mean / v", "v": "squares"}
+
+    @staticmethod
+    def coefficients(group, step):
+        return {"rest": 0.1, "lr": group["lr"]}
+
+    @staticmethod
+    def update(w, g, moments, k):
+        m, v = moments["m"].lerp(g, k.rest), moments["v"].lerp(g.pow(2), k.rest)
+        return w.addcmul(m * k.lr, (v + 1e-8).rsqrt(), value=-1), {"m": m, "v": v}
+
+
+@needs_kernel
+@pytest.mark.parametrize("moment_dtype", ["fp32", "int8"])
+def test_the_self_test_accepts_a_users_rule(moment_dtype):
+    options = {"defaults": {"lr": 0.01}, "moment_dtype": moment_dtype}
+    runs = [
+        train(t.build(Composed, [torch.zeros(4096)], **options), 1) for t in (TRITON, REFERENCE)
+    ]
+    assert error(*map(weights, runs)) < 1e-6
 
 
 def assert_like_the_reference(case, shapes, dtype=None, **options):
