@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.gpu.capture import refuse_capture
 from ..backends.program import GRAD_FACTOR, send
 from ..formats.base import GRAD, compute_dtype
 from ..formats.options import OPTIONS
@@ -27,7 +26,6 @@ class Request:
     """Lists are built with `map`: on small tensors, this is most of a step's time."""
 
     def __init__(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
-        refuse_capture()
         self.store, self.groups = store, [group for group, _ in selection]
         self.sizes = [len(params) for _, params in selection]
         params = list(chain.from_iterable(params for _, params in selection))
@@ -73,7 +71,7 @@ class Request:
         return self._inputs[place]
 
     def survey(self, ours: Sequence[bool], sized: Sequence[bool]) -> tuple[Any, ...]:
-        """All that a plan depends on; the gradients' parts; and the tensors that kernels write.
+        """All that a plan depends on; the gradients' addresses; and the tensors that kernels write.
 
         `ours` picks from the values of all the states, and `sized` the buffers from those.
         """
@@ -95,4 +93,4 @@ class Request:
             list(map(Tensor.storage_offset, grads)),
             list(map(Tensor.is_neg, params + grads)),
         )
-        return signature, grads, written
+        return signature, list(map(Tensor.data_ptr, grads)), written
