@@ -13,6 +13,7 @@ from lowprec_optim.formats import dither
 from .family import every_elementwise, every_optimizer, every_variant
 from .helpers import (
     DATA,
+    Target,
     assert_same,
     error,
     flat,
@@ -27,6 +28,9 @@ from .helpers import (
 
 SHAPE = (16, 300)
 """Each row is two whole blocks and a short one."""
+WEIGHT_COPIES = ("z", "p0")
+QUICKEST = Target("auto", "cpu")
+"""For long runs that test the format, not a backend."""
 
 
 def build(target, cls=lp.AdamW, shapes=(SHAPE,), dtype=None, **options):
@@ -222,7 +226,8 @@ def test_zero_stays_zero(case, target):
     for number in range(3):
         step(opt, [randn([SHAPE], number)[0].masked_fill(idle, 0)])
     assert torch.equal(weights(opt)[idle.flatten()], start[idle.flatten()])
-    assert not any(moment[idle].any() for moment in moments(opt).values())
+    averages = [moment for key, moment in moments(opt).items() if key not in WEIGHT_COPIES]
+    assert not any(moment[idle].any() for moment in averages)
     assert "moment2" not in moments(opt) or moments(opt)["moment2"][~idle].all()
 
 
@@ -242,7 +247,7 @@ def test_a_bad_gradient_element_spoils_only_itself(case, target):
     assert weights(opt)[good].isfinite().all()
     for key, moment in moments(opt).items():
         assert error(moment[~bad], moments(clean)[key][~bad]) < 0.01
-    assert not moments(opt)["moment1"][bad].isfinite().any()
+    assert not next(iter(moments(opt).values()))[bad].isfinite().any()
 
 
 @pytest.mark.parametrize("cls", [lp.AdamW, lp.Lion])
@@ -274,8 +279,8 @@ def test_gradients_of_any_size(target, size):
 
 @pytest.mark.long
 @pytest.mark.parametrize("beta2", [0.999, 0.9999])
-def test_second_moments_rise_and_decay_between_the_fixed_ends_of_a_block(target, beta2):
-    opt = build(target, lp.Adam, [(64, 128)], lr=0.0, betas=(0.9, beta2))
+def test_second_moments_rise_and_decay_between_the_fixed_ends_of_a_block(beta2):
+    opt = build(QUICKEST, lp.Adam, [(64, 128)], lr=0.0, betas=(0.9, beta2))
     start, grad = 1 + torch.rand(64, 128), torch.zeros(64, 128)
     grad[:, 0], grad[:, 1], grad[:, 2:65] = 10.0, 0.1, 2.0
     start[:, :2] = grad[:, :2] ** 2
@@ -308,9 +313,9 @@ def test_periodic_gradients_do_no_worse_than_under_random_rounding(monkeypatch):
 
 
 @pytest.mark.long
-def test_dead_elements_neither_coarsen_their_block_nor_turn_nan_without_eps(target):
+def test_dead_elements_neither_coarsen_their_block_nor_turn_nan_without_eps():
     options = {"lr": 1.0, "betas": (0.5, 0.9), "eps": 0.0}
-    opt, grads = build(target, lp.Adam, **options), torch.randn(900, *SHAPE)
+    opt, grads = build(QUICKEST, lp.Adam, **options), torch.randn(900, *SHAPE)
     grads[1:, :, ::50] = 0
     ours = last_updates(opt, grads)
     exact = last_updates(exact_twin(opt, torch.optim.Adam, **options), grads)
