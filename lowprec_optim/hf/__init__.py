@@ -108,7 +108,7 @@ def enable(
 
     if not isinstance(trainer, transformers.Trainer):
         raise TypeError(f"Expected a transformers.Trainer, not {type(trainer).__name__}.")
-    given = trainer.optimizer_cls_and_kwargs
+    given: Any = trainer.optimizer_cls_and_kwargs
     if trainer.optimizer is not None or (given and given[0] is not _Factory):
         raise ValueError(
             "This Trainer already has an optimizer. Call lp.hf.enable before train(), and pass "

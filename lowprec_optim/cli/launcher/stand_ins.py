@@ -114,7 +114,8 @@ class StandIn:
 
     def _turn(self, reason: str) -> None:
         LEDGERS.pop(self, None)
-        self.__class__ = _fallen(type(self))
+        origin: Any = type(self)
+        self.__class__ = _fallen(origin)
         if reason:
             watch.fell_back(self, reason)
 
