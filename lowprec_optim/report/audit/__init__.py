@@ -1,0 +1,9 @@
+"""Measuring what each format would do to a run, on a sample of blocks.
+
+`sampling` chooses a tensor's blocks, and a `Track` holds them in every format. A `Cohort` steps
+many tracks, and `following` keeps them in time with the optimizer. The other files show the result.
+"""
+
+from .audit import Audit
+
+__all__ = ["Audit"]
