@@ -119,6 +119,7 @@ def test_the_way_back_to_torch(tmp_path):
     [
         ("adamw_torch", None),
         ("adafactor", None),
+        ("adagrad", "lr_decay=0.1,eps=1e-4"),
         ("sgd", "momentum=0.8, nesterov=yes, weight_decay=0.01"),
         ("rmsprop", "alpha=0.9,momentum=0.5,eps=1e-4,centered=true"),
     ],
@@ -151,6 +152,31 @@ def test_a_name_chooses_the_class_and_the_format(tmp_path, settings, options, cl
     assert (type(opt), *found) == (cls, dtype, (0.8, 0.95))
 
 
+def test_muon_adamw_splits_trainers_groups_and_resumes_exactly(tmp_path):
+    opt = trained(tmp_path, cls=lp.MuonAdamW, moment_dtype="fp16")
+    found = {
+        name.removeprefix("model.").removeprefix("layers.0."): (g["use_muon"], g["weight_decay"])
+        for g in opt.param_groups
+        for name in g["param_names"]
+    }
+    assert found["self_attn.q_proj.weight"] == (True, 0.3)
+    assert found["embed_tokens.weight"] == (False, 0.3)
+    assert found["self_attn.q_proj.bias"] == found["norm.weight"] == (False, 0.0)
+    assert len(found) == len(params_of(trainer(tmp_path).create_optimizer()))
+    again = enabled(tmp_path / "again", cls=lp.MuonAdamW, moment_dtype="fp16")
+    assert_same(finish(again, tmp_path / "checkpoint-3"), opt)
+
+
+def test_a_class_that_takes_no_decay_is_not_given_one_silently(tmp_path):
+    class Plain(lp.SGD):
+        def __init__(self, params, lr, moment_dtype=None):
+            super().__init__(params, lr, moment_dtype=moment_dtype)
+
+    assert type(enabled(tmp_path, {"weight_decay": 0}, cls=Plain).create_optimizer()) is Plain
+    with pytest.raises(TypeError, match="weight_decay"):
+        enabled(tmp_path, cls=Plain)
+
+
 def test_the_variable_beats_an_8_bit_name(tmp_path, monkeypatch):
     monkeypatch.setenv("LOWPREC_MOMENT_DTYPE", "bf16")
     opt = enabled(tmp_path, {"optim": "adamw_8bit"}).create_optimizer()
@@ -165,7 +191,7 @@ def test_every_other_name_is_refused_by_name(tmp_path):
         except ValueError as problem:
             assert repr(name.value) in str(problem)
             refused.append(name.value)
-    others = "galore|apollo|lomo|grok|stable|4bit|free_radam|free_sgd|ademamix|adagrad|schedule"
+    others = "galore|apollo|lomo|grok|stable|4bit|free_radam|free_sgd"
     assert refused == [n.value for n in type(name) if re.search(others, n.value)]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
     argv = [str(tmp_path / "scripts" / "train.py"), "--moment-dtype", "x", "--", "-h"]
     result = launch(tmp_path, code, *RUN, "--moment-dtype", "BF16", *argv)
     assert result.returncode == 7, result.stderr
-    names = ["Adam", "AdamW", "Muon", "RMSprop", "SGD"]
+    names = ["Adagrad", "Adam", "AdamW", "Muon", "RMSprop", "SGD"]
     assert json.loads(result.stdout) == ["__main__", argv, "scripts", names, "torch.bfloat16"]
     (line,) = result.stderr.splitlines()
     assert "replaced torch.optim.AdamW: moments in bf16, " in line
@@ -146,7 +147,7 @@ def test_accelerate_launch_passes_the_options_to_its_child(tmp_path):
 def test_a_program_on_the_path_that_uses_no_replaced_class_is_told_so(tmp_path):
     (tmp_path / "fit").write_text(
         "#!/usr/bin/env python3\nimport torch\n"
-        "torch.optim.NAdam([torch.ones(1, requires_grad=True)]).step()"
+        "p = torch.ones(1, requires_grad=True); p.backward(); torch.optim.NAdam([p]).step()"
     )
     (tmp_path / "fit").chmod(0o755)
     (folder := tmp_path / "elsewhere").mkdir()
@@ -155,6 +156,31 @@ def test_a_program_on_the_path_that_uses_no_replaced_class_is_told_so(tmp_path):
     assert first.endswith("not replaced: torch.optim.NAdam")
     assert "No optimizer was replaced" in second
     assert not list(folder.glob("lowprec*"))
+
+
+def test_the_audit_follows_ours_and_torchs_and_breaks_no_other(tmp_path):
+    code = """
+        import torch
+        class Hidden(torch.optim.Optimizer):
+            def __init__(self, params):
+                super().__init__(params, torch.optim.Adam(params).defaults)
+            def step(self):
+                self.state[self.param_groups[0]["params"][0]]["secret"] = 1
+        p = torch.ones(64, 128, requires_grad=True)
+        opts = [c([p]) for c in (torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD, Hidden)]
+        for _ in range(5):
+            p.grad = torch.randn(64, 128)
+            for opt in opts:
+                opt.step()
+        del opts, opt
+    """
+    result = launch(tmp_path, code, *RUN, "--audit", "--replace", "AdamW,SGD", "scripts/train.py")
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"Over (\d) steps of (\w+)", result.stdout) == [
+        ("5", "AdamW"),
+        ("4", "RMSprop"),
+    ]
+    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden"]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from lowprec_optim.cli.launcher import stand_ins, watch
 
 from .helpers import params_of, randn, step, train
 
-SPARSE = [("SGD", {}), ("SGD", {"momentum": 0.9})]
+SPARSE = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"initial_accumulator_value": 0.1})]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_a_stand_in_is_our_class_with_torchs_arguments(name, warnings_of):
     assert isinstance(opt, stand_ins.Adam) == issubclass(stock, torch.optim.Adam)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"])
 def test_complex_parameters_get_torchs_class_and_one_warning(name, warnings_of):
     cls, stock = both(name)
     train(cls(params()), 1)  # torch then wraps this class's `step`.
@@ -115,6 +115,13 @@ def test_sparse_gradients_step_and_resume_as_in_torch(name, options, warnings_of
     assert_equal(sparse_steps(resumed, 2, 4), sparse_steps(opts[1], 2, 4))
     (line,) = warnings_of()
     assert "sparse gradients" in line
+
+
+def test_adagrad_shares_its_state(warnings_of):
+    opt = stand_ins.Adagrad(params())
+    opt.share_memory()
+    assert [state["sum"].is_shared() for state in train(opt, 1).state.values()] == [True, True]
+    assert "share_memory()" in warnings_of()[0]
 
 
 def test_a_later_fallback_keeps_the_state():

@@ -40,7 +40,8 @@ def _effect(checkpoint: Checkpoint, key: str, factor: float) -> str:
         return "The next update changes by a factor of about 1: the rows count only as ratios."
     if moment == "grad_mean":
         return "The next update changes by no fixed factor: it divides by sqrt(moment2 - mean^2)."
-    if moment not in _POWERS:
+    mixed = moment == "moment1" and "slow_mean" in others
+    if moment not in _POWERS or mixed or algorithm.declaration:
         return f"The next update of {algorithm.name} changes by no fixed factor."
     change = (
         f"The next update changes by a factor of about {words.factor(factor ** _POWERS[moment])}"

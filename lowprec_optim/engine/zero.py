@@ -28,7 +28,7 @@ def check(store: Store, clips: bool, in_backward: bool) -> None:
     """Raise if ZeRO is taking this step, with a feature that does not work."""
     if "deepspeed" not in sys.modules or (wrapper := _wrapper_of(store.optimizer)) is None:
         return
-    whole = [each.name for each in map(store.algorithm_of, store.groups) if each.whole]
+    algorithms = list(map(store.algorithm_of, store.groups))
     if getattr(wrapper, "elastic_checkpoint", False):
         problem = (
             '"elastic_checkpoint" restores one rank\'s scales on all ranks, which would corrupt '
@@ -39,8 +39,13 @@ def check(store: Store, clips: bool, in_backward: bool) -> None:
             "offload to NVMe treats all state as fp32 tensors of the partition's size, which "
             'would corrupt the moments and their scales. Offload to "cpu".'
         )
-    elif whole:
+    elif whole := [each.name for each in algorithms if each.whole]:
         problem = f"{whole[0]} gets flat partitions, and it needs each tensor's shape."
+    elif of_model := [each.name for each in algorithms if each.advance]:
+        problem = (
+            f"{of_model[0]} sees one partition at a time, and it needs the model itself: to sum "
+            "over all gradients, or to move the weights in train() and eval()."
+        )
     elif clips:
         problem = (
             "max_grad_norm would clip each partition by its own norm. Set "

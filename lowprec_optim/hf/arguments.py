@@ -8,10 +8,13 @@ import warnings
 from typing import Any
 
 from ..optimizers.adafactor import Adafactor
+from ..optimizers.adagrad import Adagrad
 from ..optimizers.adam import AdamW
+from ..optimizers.ademamix import AdEMAMix
 from ..optimizers.base import Optimizer
 from ..optimizers.lion import Lion
 from ..optimizers.rmsprop import RMSprop
+from ..optimizers.schedule_free import AdamWScheduleFree
 from ..optimizers.sgd import SGD
 from ..state.settings import VARIABLE
 
@@ -19,7 +22,10 @@ _NAMES: dict[type[Optimizer], str] = {
     AdamW: "adamw_torch adamw_torch_fused adamw_torch_xla adamw_torch_npu_fused adamw_anyprecision "
     "adamw_torch_4bit adamw_torch_8bit adamw_8bit adamw_bnb_8bit paged_adamw_8bit "
     "paged_adamw_32bit",
+    AdamWScheduleFree: "schedule_free_adamw",
+    AdEMAMix: "ademamix ademamix_8bit paged_ademamix_8bit paged_ademamix_32bit",
     Adafactor: "adafactor",
+    Adagrad: "adagrad",
     Lion: "lion_8bit lion_32bit paged_lion_8bit paged_lion_32bit",
     RMSprop: "rmsprop rmsprop_bnb rmsprop_bnb_8bit rmsprop_bnb_32bit",
     SGD: "sgd",
@@ -65,14 +71,18 @@ def _parameters(cls: type) -> dict[str, Any]:
 def _from_trainer(args: Any, cls: type[Optimizer], given: dict[str, Any]) -> dict[str, Any]:
     """What Trainer passes to such an optimizer. `given` is the parsed `optim_args`."""
     takes = _parameters(cls)
-    settings = {"lr": args.learning_rate, "weight_decay": args.weight_decay}
-    if "betas" in takes:
+    settings = {"lr": args.learning_rate}
+    if args.weight_decay or "weight_decay" in takes:
+        settings["weight_decay"] = args.weight_decay
+    if isinstance(takes.get("betas"), tuple):
         betas = (args.adam_beta1, args.adam_beta2, *takes["betas"][2:])
         settings["betas"] = tuple(given.pop(f"beta{n}", beta) for n, beta in enumerate(betas, 1))
-        settings["eps"] = args.adam_epsilon
+        if "eps" in takes:
+            settings["eps"] = args.adam_epsilon
     if issubclass(cls, Adafactor):
         settings |= {"scale_parameter": False, "relative_step": False}
-    settings["warmup_steps"] = args.warmup_steps
+    if issubclass(cls, AdamWScheduleFree):
+        settings["warmup_steps"] = args.warmup_steps
     if given.pop("weight_decay", args.weight_decay) != args.weight_decay:
         warnings.warn(
             "As in Trainer, weight_decay in optim_args has no effect. Set args.weight_decay.",
@@ -80,7 +90,7 @@ def _from_trainer(args: Any, cls: type[Optimizer], given: dict[str, Any]) -> dic
         )
     if unknown := sorted(given.keys() - takes.keys()):
         raise ValueError(f"optim_args has {unknown}, which lp.{cls.__name__} does not take.")
-    return {key: value for key, value in settings.items() if key in takes} | given
+    return settings | given
 
 
 def _moment_dtype_of(name: str) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..optimizers.base import Optimizer
+from ..optimizers.muon_adamw import MuonAdamW
 
 
 def _mesh(param: Tensor) -> object:
@@ -23,6 +24,17 @@ def _by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
+def _by_algorithm(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+    """Split each group as `MuonAdamW` splits the model."""
+    parts = []
+    for own in MuonAdamW(model).param_groups:
+        members, marks = set(own["params"]), {key: own[key] for key in ("use_muon", "flatten")}
+        for group in groups:
+            if pairs := [pair for pair in group["params"] if pair[1] in members]:
+                parts.append({**group, **marks, "params": pairs})
+    return parts
+
+
 def build(
     cls: type[Optimizer], model: nn.Module, decaying: Collection[str], settings: dict[str, Any]
 ) -> Optimizer:
@@ -31,4 +43,6 @@ def build(
         {"params": [pair for pair in trained if pair[0] in decaying]},
         {"params": [pair for pair in trained if pair[0] not in decaying], "weight_decay": 0.0},
     ]
+    if issubclass(cls, MuonAdamW):
+        groups = _by_algorithm(groups, model)
     return cls(_by_mesh(groups), **settings)

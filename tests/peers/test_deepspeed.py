@@ -134,6 +134,8 @@ REFUSED = {
     "NVMe": swapping,
     "Adafactor gets flat": lambda: engine_of(lp.Adafactor, {"stage": 3}, relative_step=False),
     "Muon gets flat": lambda: engine_of(lambda groups, lr: lp.Muon(groups[:1]), {"stage": 1}),
+    "Prodigy sees one": lambda: engine_of(lp.Prodigy, {"stage": 2}),
+    "Free sees one": lambda: engine_of(lp.AdamWScheduleFree, {"stage": 3}),
     "max_grad_norm": lambda: engine_of(lp.AdamW, {"stage": 2, **OFFLOAD}, max_grad_norm=1.0),
     "step_in_backward": lambda: engine_of(lp.Lion, {"stage": 2}, prepare=lp.Lion.step_in_backward),
 }

@@ -119,11 +119,26 @@ def test_the_launcher_replaces_them_only_when_asked(tmp_path):
 
 @pytest.mark.parametrize(
     ("optim", "optim_args"),
-    [("adamw_8bit", None), ("lion_8bit", None), ("rmsprop_bnb", None), ("adamw_torch_8bit", None)],
+    [
+        ("adamw_8bit", None),
+        ("adamw_torch_8bit", None),
+        ("lion_8bit", None),
+        ("rmsprop_bnb", None),
+        ("ademamix_8bit", "beta3=0.99,alpha=3,t_alpha=4,t_beta3=4"),
+        ("schedule_free_adamw", "weight_lr_power=1,r=0.5"),
+    ],
 )
 def test_trainers_names_mean_the_same_algorithm(tmp_path, optim, optim_args):
-    settings = {"optim": optim, "optim_args": optim_args, "save_strategy": "no"}
+    settings = {"optim": optim, "optim_args": optim_args, "save_strategy": "no", "warmup_steps": 2}
     start = weights(trainer(tmp_path).create_optimizer())
     theirs = finish(trainer(tmp_path, settings))
     ours = finish(enabled(tmp_path, settings, moment_dtype="fp32"))
     assert error(weights(ours) - start, weights(theirs) - start) < 1e-3
+
+
+def test_trainer_resumes_from_bitsandbytes(tmp_path):
+    settings = {"optim": "adamw_bnb_8bit"}
+    start = weights(trainer(tmp_path).create_optimizer())
+    expected = weights(finish(trainer(tmp_path, settings))) - start
+    ours = finish(enabled(tmp_path / "ours", settings), tmp_path / "checkpoint-3")
+    assert error(weights(ours) - start, expected) < 2e-3

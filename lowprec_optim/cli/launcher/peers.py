@@ -5,11 +5,13 @@ import inspect
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
+from ...optimizers.adagrad import Adagrad
 from ...optimizers.adam import Adam, AdamW
+from ...optimizers.ademamix import AdEMAMix
 from ...optimizers.lion import Lion
 from ...optimizers.rmsprop import RMSprop
 from ...optimizers.sgd import SGD
@@ -18,7 +20,7 @@ from .stand_ins import StandIn, stand_in
 
 
 class OfPeer(StandIn):
-    storage_arguments = ("optim_bits", "min_8bit_size", "is_paged")
+    storage_arguments: ClassVar[tuple[str, ...]]
     """They say how to store the state, and change no mathematics."""
 
     @classmethod
@@ -34,6 +36,8 @@ class OfPeer(StandIn):
 
 
 class OfBitsandbytes(OfPeer):
+    storage_arguments = ("optim_bits", "min_8bit_size", "is_paged")
+
     @classmethod
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         given = cls.given(args, kwargs)
@@ -56,7 +60,7 @@ class OfBitsandbytes(OfPeer):
 
 
 class OfTorchao(OfPeer):
-    storage_arguments = ("block_size", "bf16_stochastic_round")  # type: ignore[assignment]
+    storage_arguments = ("block_size", "bf16_stochastic_round")
 
     @classmethod
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
@@ -69,9 +73,9 @@ class OfTorchao(OfPeer):
             param_group["lr"] = torch.tensor(param_group["lr"], dtype=torch.float32, device="cpu")
 
 
-_PAGED = {"Adam": Adam, "AdamW": AdamW, "Lion": Lion}
+_PAGED = {"Adam": Adam, "AdamW": AdamW, "AdEMAMix": AdEMAMix, "Lion": Lion}
 _FAMILIES = _PAGED | {f"Paged{name}": ours for name, ours in _PAGED.items()}
-_FAMILIES |= {"RMSprop": RMSprop, "SGD": SGD}
+_FAMILIES |= {"Adagrad": Adagrad, "RMSprop": RMSprop, "SGD": SGD}
 
 LIBRARIES: dict[str, tuple[type[OfPeer], dict[str, Any]]] = {
     # A class without the suffix has 8 bits if it is given optim_bits=8, as Trainer does.

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...formats.base import FLOATS
 from ...formats.options import OPTIONS
 from ...interop.torch import to_torch_state_dict
-from ...optimizers import adam, muon, rmsprop, sgd
+from ...optimizers import adagrad, adam, muon, rmsprop, sgd
 from ...state.store import LEDGERS
 from . import watch
 from .orders import Orders
@@ -189,10 +189,17 @@ class TakesSparse(OfTorch):
         super().load_state_dict(state_dict)  # type: ignore[misc]
 
 
-def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any) -> Any:
+class Shareable(TakesSparse):
+    def share_memory(self) -> None:
+        if not self.origin:
+            self._fall_back("share_memory()")
+        super().share_memory()  # type: ignore[misc]
+
+
+def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any = None) -> Any:
     """The class that takes the place of `stock`."""
 
-    @wraps(signature_of.__init__)  # Scripts look for "fused" in it.
+    @wraps((signature_of or ours).__init__)  # Scripts look for "fused" in it.
     def __init__(self: StandIn, params: Any, *args: Any, **kwargs: Any) -> None:
         self._start(params, args, kwargs)
 
@@ -200,11 +207,12 @@ def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any) -> A
     return type(stock.__name__, (base, ours), members | {"stock": stock, "ours": ours})
 
 
-Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam, adam.Adam)
-AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW, adam.AdamW)
-SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD, sgd.SGD)
-RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop, rmsprop.RMSprop)
-Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon, muon.Muon)
+Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam)
+AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW)
+SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD)
+RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop)
+Adagrad = stand_in(Shareable, torch.optim.Adagrad, adagrad.Adagrad)
+Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon)
 
 # torch.optim.Adafactor is another algorithm than ours, which follows transformers.
-OF_TORCH = {cls.__name__: cls for cls in (AdamW, Adam, SGD, RMSprop, Muon)}
+OF_TORCH = {cls.__name__: cls for cls in (AdamW, Adam, SGD, RMSprop, Adagrad, Muon)}

@@ -17,9 +17,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ...report import words
+from ...report import watching, words
 from ...report.audit import Audit
-from ...state.store import LEDGERS
+from ...state.store import LEDGERS, unwrap
 from ...tensors import shards
 from ..common import PROGRAM, complain
 from .orders import Orders
@@ -78,9 +78,9 @@ class _Watch:
         self.idle = Counter[str]()
         """Stand-ins that were made, and have not stepped."""
         self.others: dict[str, None] = {}
-        """Classes that stepped, and are not ours."""
+        """Classes that stepped and keep state, and are not ours."""
         self.warnings: set[str] = set()
-        self.audits: list[tuple[str, Any]] = []
+        self.audits: list[tuple[str, Audit]] = []
         self.sizes: list[int] = []
         # Unlike atexit, this runs in the workers of multiprocessing too.
         self.finish = multiprocessing.util.Finalize(None, self._summarize, exitpriority=0)
@@ -93,15 +93,23 @@ class _Watch:
     def before_first_step(self, optimizer: Any) -> None:
         self.speaks = _speaks()  # At the end, the process group may be gone.
         self.idle[_name(optimizer)] -= hasattr(optimizer, "stock")
-        if self.orders.audit:
-            try:
-                self.audits.append((_name(optimizer), Audit(optimizer)))
-            except (TypeError, ValueError) as error:
-                self.warn(f"{_name(optimizer)} is not audited: {error}")
+        if self.orders.audit and optimizer in LEDGERS:
+            self._audit(optimizer)
+
+    def _audit(self, optimizer: Any) -> None:
+        try:
+            watching.check_state(optimizer, "Audit", stepped=True)
+            self.audits.append((_name(optimizer), Audit(optimizer)))
+        except (TypeError, ValueError) as error:
+            self.warn(f"{_name(optimizer)} is not audited: {error}")
 
     def after_first_step(self, optimizer: Any) -> None:
         if optimizer not in LEDGERS:
-            self.others[_name(optimizer)] = None
+            # Only its state shows whether Audit can follow it. A mere wrapper has none.
+            if getattr(optimizer, "state", None) and unwrap(optimizer) is optimizer:
+                self.others[_name(optimizer)] = None
+                if self.orders.audit:
+                    self._audit(optimizer)
             return
         self.sizes.append(_size(optimizer)[0])
         if self.speaks and len(self.sizes) <= _MOST_LINES:
@@ -111,7 +119,6 @@ class _Watch:
                 witness.write("stepped")  # On another host the file does not exist.
 
     def _summarize(self) -> None:
-        audits = [(name, str(audit)) for name, audit in self.audits]  # It may take all ranks.
         if not self.speaks:
             return
         if len(self.sizes) > _MOST_LINES:
@@ -120,9 +127,9 @@ class _Watch:
             _say(f"the script made a {name}, and never stepped it")
         if self.others:
             _say(f"not replaced: {', '.join(self.others)}")
-        for name, text in audits:
+        for name, audit in self.audits:
             _say(f"audit of {name}:")
-            print(text, flush=True)
+            print(audit, flush=True)
 
 
 _watches: dict[int, _Watch] = {}
