@@ -48,7 +48,7 @@ def cli(capsys):
 def test_inspect(opt, cli):
     step(opt, [torch.full((6, 5), math.nan), torch.zeros(6, 5)])
     lp.save(opt, "a.safetensors")
-    assert cli("inspect", "a.safetensors") == (0, f"{lp.inspect(opt)}\n", "")
+    assert cli("inspect", "a.safetensors") == (0, f"{lp.inspect('a.safetensors')}\n", "")
     status, out, _ = cli("inspect", "a.safetensors", "--json", "--match", "w", "--plot", "a.png")
     assert status == 0
     assert json.loads(out, parse_constant=pytest.fail) == lp.inspect(opt, "w").to_records()

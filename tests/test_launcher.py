@@ -144,21 +144,7 @@ def test_accelerate_launch_passes_the_options_to_its_child(tmp_path):
     assert "No optimizer" not in result.stderr
 
 
-def test_a_program_on_the_path_that_uses_no_replaced_class_is_told_so(tmp_path):
-    (tmp_path / "fit").write_text(
-        "#!/usr/bin/env python3\nimport torch\n"
-        "p = torch.ones(1, requires_grad=True); p.backward(); torch.optim.NAdam([p]).step()"
-    )
-    (tmp_path / "fit").chmod(0o755)
-    (folder := tmp_path / "elsewhere").mkdir()
-    result = launch(folder, "", *RUN, "fit", PATH=str(tmp_path), TMPDIR=str(folder))
-    first, second = result.stderr.splitlines()
-    assert first.endswith("not replaced: torch.optim.NAdam")
-    assert "No optimizer was replaced" in second
-    assert not list(folder.glob("lowprec*"))
-
-
-def test_the_audit_follows_ours_and_torchs_and_breaks_no_other(tmp_path):
+def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path):
     code = """
         import torch
         class Hidden(torch.optim.Optimizer):
@@ -174,8 +160,12 @@ def test_the_audit_follows_ours_and_torchs_and_breaks_no_other(tmp_path):
                 opt.step()
         del opts, opt
     """
-    result = launch(tmp_path, code, *RUN, "--audit", "--replace", "AdamW,SGD", "scripts/train.py")
-    assert result.returncode == 0, result.stderr
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "fit").write_text("#!/usr/bin/env python3" + textwrap.dedent(code))
+    (folder / "fit").chmod(0o755)
+    command = [*RUN, "--audit", "--replace", "AdamW,SGD", "fit"]
+    result = launch(tmp_path, "", *command, PATH=str(folder), TMPDIR=str(folder))
+    assert (result.returncode, list(folder.glob("lowprec*"))) == (0, []), result.stderr
     assert re.findall(r"Over (\d) steps of (\w+)", result.stdout) == [
         ("5", "AdamW"),
         ("4", "RMSprop"),

@@ -58,8 +58,14 @@ def test_complex_parameters_get_torchs_class_and_one_warning(name, warnings_of):
     assert_equal(train(opts[0], 3), train(opts[2], 3))
     assert isinstance(opts[0], cls) and isinstance(opts[0], stock)
     assert opts[0].state_dict()["param_groups"] == opts[2].state_dict()["param_groups"]
+    assert isinstance(type(opts[0])(params()), stock)
     (line,) = warnings_of()
     assert f"torch.optim.{name} is not replaced, because of complex parameters" in line
+
+
+def test_torch_judges_an_argument_that_we_do_not_know():
+    with pytest.raises(TypeError, match=r"SGD.__init__.. got an unexpected keyword argument 'new'"):
+        stand_ins.SGD(params(), new=True)
 
 
 def test_a_step_can_be_differentiated(warnings_of):

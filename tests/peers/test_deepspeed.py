@@ -10,18 +10,13 @@ from torch import nn
 
 import lowprec_optim as lp
 
-from ..distributed.ranks import World, on_ranks
+from ..distributed.conftest import stop_ranks  # noqa: F401
+from ..distributed.ranks import on_ranks
 from ..distributed.test_trainer import as_torchrun_sets_it
 from ..helpers import error, flat, randn
 from ..test_hf import enabled, finish
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def stop_ranks():
-    yield
-    World.stop()
 
 
 @functools.cache

@@ -92,18 +92,20 @@ class StandIn:
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         """Our class's keywords for the arguments after `params`, or what it cannot follow."""
         names = list(inspect.signature(cls.ours).parameters)[1:]
+        if unknown := sorted(kwargs.keys() - {*names}):
+            return f"the argument {unknown[0]}"  # A newer torch may have it.
         inspect.signature(cls.ours).bind(None, *args, **kwargs)
         return dict(zip(names, args, strict=False)) | kwargs
 
     def _start(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         params, keywords = _listed(params), self.translate(args, kwargs)
-        groups = params if isinstance(params, list) else []
-        groups = [group for group in groups if isinstance(group, dict)] or [{"params": groups}]
-        if isinstance(keywords, dict):
+        if isinstance(keywords, dict) and not self.origin:
+            items = params if isinstance(params, list) else []
+            groups = [item for item in items if isinstance(item, dict)] or [{"params": items}]
             found = (why for group in (keywords, *groups) for why in _obstacles(group))
             keywords = _needs_internals(type(self)) or next(found, keywords)
-        if isinstance(keywords, str):
-            self._turn(keywords)
+        if self.origin or isinstance(keywords, str):
+            self._turn(str(keywords))
             self.stock.__init__(self, params, *args, **kwargs)
             return
         for key, value in Orders.current().options.items():
@@ -113,6 +115,9 @@ class StandIn:
         watch.made(self)
 
     def _turn(self, reason: str) -> None:
+        """Become an instance of the stock class. An empty reason gives no warning."""
+        if self.origin:
+            return
         LEDGERS.pop(self, None)
         origin: Any = type(self)
         self.__class__ = _fallen(origin)
