@@ -7,6 +7,7 @@ import pickle
 
 import pytest
 import torch
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 import lowprec_optim as lp
 from lowprec_optim.cli.launcher import stand_ins, watch
@@ -121,6 +122,18 @@ def test_sparse_gradients_step_and_resume_as_in_torch(name, options, warnings_of
     assert_equal(sparse_steps(resumed, 2, 4), sparse_steps(opts[1], 2, 4))
     (line,) = warnings_of()
     assert "sparse gradients" in line
+
+
+def test_a_script_that_asks_for_our_clipping_keeps_it():
+    opts = [cls(params(), lr=0.1, max_grad_norm=0.5) for cls in (stand_ins.SGD, lp.SGD)]
+    assert_equal(*(sparse_steps(opt, 2) for opt in opts))
+
+
+def test_lightning_wraps_an_optimizer_that_fell_back():
+    opt = stand_ins.AdamW(params(torch.complex64))
+    wrapper = LightningOptimizer(opt)
+    assert (wrapper.optimizer, type(wrapper).step) == (opt, LightningOptimizer.step)
+    assert isinstance(wrapper, torch.optim.AdamW) and not isinstance(wrapper, lp.AdamW)
 
 
 def test_adagrad_shares_its_state(warnings_of):

@@ -1,4 +1,4 @@
-"""Ours in the place of bitsandbytes' and torchao's optimizers: under the launcher, and in Trainer."""
+"""Ours in the place of bitsandbytes' and torchao's optimizers, in the launcher and in Trainer."""
 
 import inspect
 import pickle

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...engine.backward import HANDLES
 from ...formats.base import FLOATS
 from ...formats.options import OPTIONS
 from ...interop.torch import to_torch_state_dict
@@ -68,8 +69,9 @@ def _fallen(origin: Any) -> Any:
     rest = [cls for cls in after if cls in shared or cls not in ours]
 
     class Rebasing(type(origin)):  # type: ignore[misc]
-        def mro(cls) -> list[type]:
-            return [cls, *before, *stock, *rest]
+        def mro(cls) -> Any:
+            # Lightning's wrapper subclasses this class in turn, and needs the usual order.
+            return [cls, *before, *stock, *rest] if "origin" in vars(cls) else super().mro()
 
     return Rebasing(origin.__name__, (origin,), {"origin": origin, "__module__": origin.__module__})
 
@@ -144,8 +146,12 @@ class StandIn:
 class OfTorch(StandIn):
     """torch's classes need nothing but their groups and state, so they can take over later too."""
 
+    max_grad_norm: Any
+
     def _fall_back(self, reason: str) -> None:
         """Go on as the stock class, with the state so far."""
+        if self.max_grad_norm is not None or self in HANDLES:
+            return  # The script uses features of ours, which must not be dropped.
         saved = to_torch_state_dict(self)  # type: ignore[arg-type]
         for settings in (self.defaults, *self.param_groups):
             for option in OPTIONS:
@@ -182,7 +188,7 @@ class TakesSparse(OfTorch):
         grads = (param.grad for group in self.param_groups for param in group["params"])
         if not self.origin and any(grad is not None and grad.is_sparse for grad in grads):
             self._fall_back(_SPARSE)
-            for group in self.param_groups:
+            for group in self.param_groups if self.origin else ():
                 group[_MARK] = True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
