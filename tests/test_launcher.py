@@ -158,6 +158,9 @@ def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path)
             p.grad = torch.randn(64, 128)
             for opt in opts:
                 opt.step()
+        sparse = torch.optim.SGD([p], momentum=0.9)
+        p.grad = p.grad.to_sparse()
+        sparse.step(), sparse.step()
         del opts, opt
     """
     (folder := tmp_path / "bin").mkdir()
@@ -170,7 +173,7 @@ def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path)
         ("5", "AdamW"),
         ("4", "RMSprop"),
     ]
-    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden"]
+    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden", "SGD"]
 
 
 @pytest.mark.parametrize(

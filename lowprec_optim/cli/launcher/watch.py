@@ -80,7 +80,7 @@ class _Watch:
         self.others: dict[str, None] = {}
         """Classes that stepped and keep state, and are not ours."""
         self.warnings: set[str] = set()
-        self.audits: list[tuple[str, Audit]] = []
+        self.audits: dict[weakref.ref[Any], tuple[str, Audit]] = {}
         self.sizes: list[int] = []
         # Unlike atexit, this runs in the workers of multiprocessing too.
         self.finish = multiprocessing.util.Finalize(None, self._summarize, exitpriority=0)
@@ -99,7 +99,7 @@ class _Watch:
     def _audit(self, optimizer: Any) -> None:
         try:
             watching.check_state(optimizer, "Audit", stepped=True)
-            self.audits.append((_name(optimizer), Audit(optimizer)))
+            self.audits[weakref.ref(optimizer)] = _name(optimizer), Audit(optimizer)
         except (TypeError, ValueError) as error:
             self.warn(f"{_name(optimizer)} is not audited: {error}")
 
@@ -127,7 +127,7 @@ class _Watch:
             _say(f"the script made a {name}, and never stepped it")
         if self.others:
             _say(f"not replaced: {', '.join(self.others)}")
-        for name, audit in self.audits:
+        for name, audit in self.audits.values():
             _say(f"audit of {name}:")
             print(audit, flush=True)
 
@@ -167,7 +167,10 @@ def made(optimizer: Any) -> None:
 
 
 def fell_back(optimizer: Any, reason: str) -> None:
-    _current().warn(f"{_name(optimizer)} is not replaced, because of {reason}.")
+    watch = _current()
+    watch.warn(f"{_name(optimizer)} is not replaced, because of {reason}.")
+    if audited := watch.audits.pop(weakref.ref(optimizer), None):
+        audited[1].close()  # It follows our step, which this optimizer no longer takes.
 
 
 def finish(witness: str) -> None:
