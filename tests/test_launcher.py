@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
     argv = [str(tmp_path / "scripts" / "train.py"), "--moment-dtype", "x", "--", "-h"]
     result = launch(tmp_path, code, *RUN, "--moment-dtype", "BF16", *argv)
     assert result.returncode == 7, result.stderr
-    names = ["Adam", "AdamW", "Muon", "RMSprop", "SGD"]
+    names = ["Adagrad", "Adam", "AdamW", "Muon", "RMSprop", "SGD"]
     assert json.loads(result.stdout) == ["__main__", argv, "scripts", names, "torch.bfloat16"]
     (line,) = result.stderr.splitlines()
     assert "replaced torch.optim.AdamW: moments in bf16, " in line
@@ -143,18 +144,36 @@ def test_accelerate_launch_passes_the_options_to_its_child(tmp_path):
     assert "No optimizer" not in result.stderr
 
 
-def test_a_program_on_the_path_that_uses_no_replaced_class_is_told_so(tmp_path):
-    (tmp_path / "fit").write_text(
-        "#!/usr/bin/env python3\nimport torch\n"
-        "torch.optim.NAdam([torch.ones(1, requires_grad=True)]).step()"
-    )
-    (tmp_path / "fit").chmod(0o755)
-    (folder := tmp_path / "elsewhere").mkdir()
-    result = launch(folder, "", *RUN, "fit", PATH=str(tmp_path), TMPDIR=str(folder))
-    first, second = result.stderr.splitlines()
-    assert first.endswith("not replaced: torch.optim.NAdam")
-    assert "No optimizer was replaced" in second
-    assert not list(folder.glob("lowprec*"))
+def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path):
+    code = """
+        import torch
+        class Hidden(torch.optim.Optimizer):
+            def __init__(self, params):
+                super().__init__(params, torch.optim.Adam(params).defaults)
+            def step(self):
+                self.state[self.param_groups[0]["params"][0]]["secret"] = 1
+        p = torch.ones(64, 128, requires_grad=True)
+        opts = [c([p]) for c in (torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD, Hidden)]
+        for _ in range(5):
+            p.grad = torch.randn(64, 128)
+            for opt in opts:
+                opt.step()
+        sparse = torch.optim.SGD([p], momentum=0.9)
+        p.grad = p.grad.to_sparse()
+        sparse.step(), sparse.step()
+        del opts, opt
+    """
+    (folder := tmp_path / "bin").mkdir()
+    (folder / "fit").write_text("#!/usr/bin/env python3" + textwrap.dedent(code))
+    (folder / "fit").chmod(0o755)
+    command = [*RUN, "--audit", "--replace", "AdamW,SGD", "fit"]
+    result = launch(tmp_path, "", *command, PATH=str(folder), TMPDIR=str(folder))
+    assert (result.returncode, list(folder.glob("lowprec*"))) == (0, []), result.stderr
+    assert re.findall(r"Over (\d) steps of (\w+)", result.stdout) == [
+        ("5", "AdamW"),
+        ("4", "RMSprop"),
+    ]
+    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden", "SGD"]
 
 
 @pytest.mark.parametrize(

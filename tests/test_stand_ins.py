@@ -7,13 +7,14 @@ import pickle
 
 import pytest
 import torch
+from lightning.pytorch.core.optimizer import LightningOptimizer
 
 import lowprec_optim as lp
 from lowprec_optim.cli.launcher import stand_ins, watch
 
 from .helpers import params_of, randn, step, train
 
-SPARSE = [("SGD", {}), ("SGD", {"momentum": 0.9})]
+SPARSE = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"initial_accumulator_value": 0.1})]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +51,7 @@ def test_a_stand_in_is_our_class_with_torchs_arguments(name, warnings_of):
     assert isinstance(opt, stand_ins.Adam) == issubclass(stock, torch.optim.Adam)
 
 
-@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"])
 def test_complex_parameters_get_torchs_class_and_one_warning(name, warnings_of):
     cls, stock = both(name)
     train(cls(params()), 1)  # torch then wraps this class's `step`.
@@ -58,8 +59,14 @@ def test_complex_parameters_get_torchs_class_and_one_warning(name, warnings_of):
     assert_equal(train(opts[0], 3), train(opts[2], 3))
     assert isinstance(opts[0], cls) and isinstance(opts[0], stock)
     assert opts[0].state_dict()["param_groups"] == opts[2].state_dict()["param_groups"]
+    assert isinstance(type(opts[0])(params()), stock)
     (line,) = warnings_of()
     assert f"torch.optim.{name} is not replaced, because of complex parameters" in line
+
+
+def test_torch_judges_an_argument_that_we_do_not_know():
+    with pytest.raises(TypeError, match=r"SGD.__init__.. got an unexpected keyword argument 'new'"):
+        stand_ins.SGD(params(), new=True)
 
 
 def test_a_step_can_be_differentiated(warnings_of):
@@ -115,6 +122,25 @@ def test_sparse_gradients_step_and_resume_as_in_torch(name, options, warnings_of
     assert_equal(sparse_steps(resumed, 2, 4), sparse_steps(opts[1], 2, 4))
     (line,) = warnings_of()
     assert "sparse gradients" in line
+
+
+def test_a_script_that_asks_for_our_clipping_keeps_it():
+    opts = [cls(params(), lr=0.1, max_grad_norm=0.5) for cls in (stand_ins.SGD, lp.SGD)]
+    assert_equal(*(sparse_steps(opt, 2) for opt in opts))
+
+
+def test_lightning_wraps_an_optimizer_that_fell_back():
+    opt = stand_ins.AdamW(params(torch.complex64))
+    wrapper = LightningOptimizer(opt)
+    assert (wrapper.optimizer, type(wrapper).step) == (opt, LightningOptimizer.step)
+    assert isinstance(wrapper, torch.optim.AdamW) and not isinstance(wrapper, lp.AdamW)
+
+
+def test_adagrad_shares_its_state(warnings_of):
+    opt = stand_ins.Adagrad(params())
+    opt.share_memory()
+    assert [state["sum"].is_shared() for state in train(opt, 1).state.values()] == [True, True]
+    assert "share_memory()" in warnings_of()[0]
 
 
 def test_a_later_fallback_keeps_the_state():

@@ -10,18 +10,13 @@ from torch import nn
 
 import lowprec_optim as lp
 
-from ..distributed.ranks import World, on_ranks
+from ..distributed.conftest import stop_ranks  # noqa: F401
+from ..distributed.ranks import on_ranks
 from ..distributed.test_trainer import as_torchrun_sets_it
 from ..helpers import error, flat, randn
 from ..test_hf import enabled, finish
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def stop_ranks():
-    yield
-    World.stop()
 
 
 @functools.cache
@@ -134,6 +129,8 @@ REFUSED = {
     "NVMe": swapping,
     "Adafactor gets flat": lambda: engine_of(lp.Adafactor, {"stage": 3}, relative_step=False),
     "Muon gets flat": lambda: engine_of(lambda groups, lr: lp.Muon(groups[:1]), {"stage": 1}),
+    "Prodigy sees one": lambda: engine_of(lp.Prodigy, {"stage": 2}),
+    "Free sees one": lambda: engine_of(lp.AdamWScheduleFree, {"stage": 3}),
     "max_grad_norm": lambda: engine_of(lp.AdamW, {"stage": 2, **OFFLOAD}, max_grad_norm=1.0),
     "step_in_backward": lambda: engine_of(lp.Lion, {"stage": 2}, prepare=lp.Lion.step_in_backward),
 }

@@ -13,10 +13,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ...engine.backward import HANDLES
 from ...formats.base import FLOATS
 from ...formats.options import OPTIONS
 from ...interop.torch import to_torch_state_dict
-from ...optimizers import adam, muon, rmsprop, sgd
+from ...optimizers import adagrad, adam, muon, rmsprop, sgd
 from ...state.store import LEDGERS
 from . import watch
 from .orders import Orders
@@ -68,8 +69,9 @@ def _fallen(origin: Any) -> Any:
     rest = [cls for cls in after if cls in shared or cls not in ours]
 
     class Rebasing(type(origin)):  # type: ignore[misc]
-        def mro(cls) -> list[type]:
-            return [cls, *before, *stock, *rest]
+        def mro(cls) -> Any:
+            # Lightning's wrapper subclasses this class in turn, and needs the usual order.
+            return [cls, *before, *stock, *rest] if "origin" in vars(cls) else super().mro()
 
     return Rebasing(origin.__name__, (origin,), {"origin": origin, "__module__": origin.__module__})
 
@@ -92,18 +94,20 @@ class StandIn:
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         """Our class's keywords for the arguments after `params`, or what it cannot follow."""
         names = list(inspect.signature(cls.ours).parameters)[1:]
+        if unknown := sorted(kwargs.keys() - {*names}):
+            return f"the argument {unknown[0]}"  # A newer torch may have it.
         inspect.signature(cls.ours).bind(None, *args, **kwargs)
         return dict(zip(names, args, strict=False)) | kwargs
 
     def _start(self, params: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         params, keywords = _listed(params), self.translate(args, kwargs)
-        groups = params if isinstance(params, list) else []
-        groups = [group for group in groups if isinstance(group, dict)] or [{"params": groups}]
-        if isinstance(keywords, dict):
+        if isinstance(keywords, dict) and not self.origin:
+            items = params if isinstance(params, list) else []
+            groups = [item for item in items if isinstance(item, dict)] or [{"params": items}]
             found = (why for group in (keywords, *groups) for why in _obstacles(group))
             keywords = _needs_internals(type(self)) or next(found, keywords)
-        if isinstance(keywords, str):
-            self._turn(keywords)
+        if self.origin or isinstance(keywords, str):
+            self._turn(str(keywords))
             self.stock.__init__(self, params, *args, **kwargs)
             return
         for key, value in Orders.current().options.items():
@@ -113,8 +117,12 @@ class StandIn:
         watch.made(self)
 
     def _turn(self, reason: str) -> None:
+        """Become an instance of the stock class. An empty reason gives no warning."""
+        if self.origin:
+            return
         LEDGERS.pop(self, None)
-        self.__class__ = _fallen(type(self))
+        origin: Any = type(self)
+        self.__class__ = _fallen(origin)
         if reason:
             watch.fell_back(self, reason)
 
@@ -138,8 +146,12 @@ class StandIn:
 class OfTorch(StandIn):
     """torch's classes need nothing but their groups and state, so they can take over later too."""
 
+    max_grad_norm: Any
+
     def _fall_back(self, reason: str) -> None:
         """Go on as the stock class, with the state so far."""
+        if self.max_grad_norm is not None or self in HANDLES:
+            return  # The script uses features of ours, which must not be dropped.
         saved = to_torch_state_dict(self)  # type: ignore[arg-type]
         for settings in (self.defaults, *self.param_groups):
             for option in OPTIONS:
@@ -176,7 +188,7 @@ class TakesSparse(OfTorch):
         grads = (param.grad for group in self.param_groups for param in group["params"])
         if not self.origin and any(grad is not None and grad.is_sparse for grad in grads):
             self._fall_back(_SPARSE)
-            for group in self.param_groups:
+            for group in self.param_groups if self.origin else ():
                 group[_MARK] = True
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -188,10 +200,17 @@ class TakesSparse(OfTorch):
         super().load_state_dict(state_dict)  # type: ignore[misc]
 
 
-def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any) -> Any:
+class Shareable(TakesSparse):
+    def share_memory(self) -> None:
+        if not self.origin:
+            self._fall_back("share_memory()")
+        super().share_memory()  # type: ignore[misc]
+
+
+def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any = None) -> Any:
     """The class that takes the place of `stock`."""
 
-    @wraps(signature_of.__init__)  # Scripts look for "fused" in it.
+    @wraps((signature_of or ours).__init__)  # Scripts look for "fused" in it.
     def __init__(self: StandIn, params: Any, *args: Any, **kwargs: Any) -> None:
         self._start(params, args, kwargs)
 
@@ -199,11 +218,12 @@ def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any) -> A
     return type(stock.__name__, (base, ours), members | {"stock": stock, "ours": ours})
 
 
-Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam, adam.Adam)
-AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW, adam.AdamW)
-SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD, sgd.SGD)
-RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop, rmsprop.RMSprop)
-Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon, muon.Muon)
+Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam)
+AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW)
+SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD)
+RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop)
+Adagrad = stand_in(Shareable, torch.optim.Adagrad, adagrad.Adagrad)
+Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon)
 
 # torch.optim.Adafactor is another algorithm than ours, which follows transformers.
-OF_TORCH = {cls.__name__: cls for cls in (AdamW, Adam, SGD, RMSprop, Muon)}
+OF_TORCH = {cls.__name__: cls for cls in (AdamW, Adam, SGD, RMSprop, Adagrad, Muon)}
