@@ -16,12 +16,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# NUMBA_CACHE_DIR still comes first. Child processes inherit this.
-os.environ.setdefault(
-    "NUMBA_CACHE_LOCATOR_CLASSES",
-    "UserProvidedCacheLocator,tests.kernel_cache.Shared,InTreeCacheLocator",
-)
-
 # Tests that take `target` run once for each backend:device here.
 _DEFAULT = "torch:cpu,numba:cpu" + ",torch:cuda,triton:cuda" * torch.cuda.is_available()
 TARGETS = os.environ.get("TEST_TARGETS", _DEFAULT).split(",")

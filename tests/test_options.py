@@ -146,11 +146,11 @@ def test_backends(monkeypatch):
     assert train(opt, 1).active_backends == {cpu: "numba"}
 
 
-def test_without_numba_auto_warns_once_and_a_named_backend_raises():
+def test_without_llvmlite_auto_warns_once_and_a_named_backend_raises():
     result = run_python("""
         import sys, warnings, pytest, torch, lowprec_optim as lp
-        assert "numba" not in sys.modules
-        sys.modules["numba"] = None
+        assert "llvmlite" not in sys.modules
+        sys.modules["llvmlite"] = None
         p = torch.ones(2, 2, requires_grad=True)
         p.grad = torch.ones(2, 2)
         for cls in (lp.AdamW, lp.Adafactor):

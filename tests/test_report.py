@@ -339,7 +339,7 @@ def test_imports_are_light_and_missing_extras_are_named():
     result = run_python("""
         import sys, torch
         import lowprec_optim as lp
-        assert not {"numba", "rich", "pandas", "matplotlib"} & set(sys.modules)
+        assert not {"llvmlite", "rich", "pandas", "matplotlib"} & set(sys.modules)
         sys.modules["pandas"] = sys.modules["matplotlib"] = None
         weight = torch.ones(3, requires_grad=True)
         opt = lp.AdamW([weight], backend="torch")

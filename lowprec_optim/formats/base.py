@@ -82,7 +82,7 @@ class Ops(Protocol):
         """The largest of each block's fp32 sizes, which are finite and have no sign."""
 
     def block_min(self, sizes: Tensor) -> Tensor:
-        """The smallest."""
+        """The smallest, of sizes that may also be inf."""
 
     def shift(self, fmt: "Format", value: Tensor) -> Tensor:
         """The exponent of the factor to store values with, which follows their finite peak."""

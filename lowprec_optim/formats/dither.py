@@ -76,11 +76,6 @@ def bound(value: Tensor, ceiling: float) -> Tensor:
     return from_bits(torch.where(size < INFINITY, finite, bits & (SIGN | QUIET_NAN)))
 
 
-def fraction(phase: Tensor) -> Tensor:
-    """The phase as a number between 0 and 1, far enough from both that a sum cannot round to one."""
-    return (phase + SIGN).to(torch.float32) * (2.0**-32 - 2.0**-45) + 0.5
-
-
 def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:
     """The bits of `value` with noise added to the last `count`, ready to be cut off."""
     noise: Tensor = shift_right(phase, 32 - count) & (2**count - 1)
