@@ -34,6 +34,11 @@ class Case(NamedTuple):
         return getattr(lp, self.name)
 
     @property
+    def moment(self):
+        """The name of one of its moments."""
+        return self.cls._algorithm.buffers[0].name if self.name != "RMSprop" else "moment1"
+
+    @property
     def moment_keys(self):
         return [buffer.stock_key for buffer in self.cls._algorithm.buffers]
 
@@ -143,6 +148,7 @@ CASES = [
                 "weight_decay": 0.3,
             }
         ],
+        rounding=1e-4,  # Its own fp32 arithmetic is off by more than ours.
         wide=False,
     ),
     Case(

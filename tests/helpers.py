@@ -27,7 +27,14 @@ class Target(NamedTuple):
 
     def build(self, cls, tensors, dtype=None, **options):
         """An optimizer over copies of some tensors."""
-        return cls(self.params(tensors, dtype), backend=self.backend, **options)
+        return training(cls(self.params(tensors, dtype), backend=self.backend, **options))
+
+
+def training(opt):
+    """Schedule-Free steps only in this mode."""
+    if hasattr(opt, "train"):
+        opt.train()
+    return opt
 
 
 def params_of(opt):
@@ -38,8 +45,7 @@ def step(opt, grads):
     params = params_of(opt)
     for p, grad in zip(params, grads, strict=True):
         p.grad = None if grad is None else grad.to(p.dtype, copy=True).to(p.device)
-    getattr(opt, "train", lambda: None)()  # Schedule-Free's.
-    opt.step()
+    training(opt).step()
     if params[0].is_xla:
         importlib.import_module("torch_xla").sync()
 

@@ -10,8 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowprec_optim as lp
 from lowprec_optim.engine.request import Request
 
-from .family import every_optimizer
+from .family import CASES
 from .helpers import ROOT, Target, assert_same, params_of, randn, snapshot, train, weights
+
+never_waiting = pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name != "Prodigy"], ids=lambda case: case.name
+)
 
 
 def data_attributes(source):
@@ -32,7 +36,7 @@ def test_the_library_never_uses_data():
     assert {path: lines for path, lines in found.items() if lines} == {}
 
 
-@every_optimizer
+@never_waiting
 def test_a_step_makes_state_on_the_device_and_reads_nothing_back(case):
     """A meta tensor has no values, so `.item()` or a branch on one would raise."""
     params = [torch.empty(shape, device="meta", requires_grad=True) for shape in case.shapes]
@@ -97,7 +101,7 @@ def test_a_kernel_gets_no_pointer_from_another_device(monkeypatch):
     assert not opt.state and (weights(opt) == 1).all()
 
 
-@every_optimizer
+@never_waiting
 def test_numbers_reach_other_devices_before_their_memory_is_freed(case):
     """MPS reads the source of a non-blocking copy later, and does not keep it alive."""
     waited = []

@@ -146,7 +146,7 @@ def test_a_bad_gradient_element_spoils_only_itself(case, target, dtype):
     good = torch.ones(1100, dtype=torch.bool)
     good[[0, 500, 1099]] = False
     assert torch.equal(weights(runs[0])[good], weights(runs[1])[good])
-    assert not moments(runs[0])["moment1"][~good].isfinite().any()
+    assert not moments(runs[0])[case.moment][~good].isfinite().any()
 
 
 @HALVES
@@ -178,7 +178,10 @@ def test_centered_rmsprop_survives_nearly_constant_gradients(target, moment_dtyp
         step(opt, [grad])
         step(stock, [grad])
     assert weights(stock).isfinite().all()
-    assert ((weights(opt) < 0) & (weights(opt) >= weights(stock))).all()
+    # The mean is 100 times the deviation, which is about bf16's own spacing.
+    allowed = {"fp16": 0.01, "bf16": 0.1}[moment_dtype]
+    torch.testing.assert_close(weights(opt), weights(stock), rtol=2 * allowed, atol=0)
+    assert error(weights(opt), weights(stock)) < allowed
 
 
 @every_optimizer

@@ -133,12 +133,12 @@ def test_a_tiny_eps_gives_no_nan_where_subnormals_are_flushed(eager):
     assert weights(opt).tolist() == pytest.approx([-1e-3, 0])
 
 
-def test_ctrl_c_while_numba_is_imported_does_not_disable_it():
+def test_ctrl_c_while_llvm_is_imported_does_not_disable_the_kernel():
     result = run_python("""
         import signal, sys, torch, lowprec_optim as lp
         class Interrupt:
             def find_spec(self, name, *_):
-                if name == "numba.core.decorators":
+                if name == "llvmlite.binding.targets":
                     sys.meta_path.remove(self)
                     signal.raise_signal(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)

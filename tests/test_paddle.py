@@ -279,3 +279,14 @@ def test_the_unpickler_allows_only_arrays(tmp_path):
     path.write_bytes(pickle.dumps(read("adamw.pdopt"), 3).replace(b"numpy._core", b"numpy.core"))
     lp.load_paddle(opt, path, model)
     assert steps_of(opt) == [1] * 4
+
+
+def test_an_xpu_moment_of_zeros_has_the_scale_inf():
+    model = torch.nn.Linear(2, 3)
+    opt = train(lp.AdamW(lp.paddle_names(model), moment_dtype="fp16"), 2)
+    key = "linear_0.b_0_moment1_0"
+    saved = lp.to_paddle_state_dict(opt, model) | {f"{key}.SCALE_VALUE": float("inf")}
+    with pytest.raises(lp.CheckpointError, match="inf"):
+        lp.load_paddle(opt, saved, model)
+    lp.load_paddle(opt, saved | {key: saved[key] * 0}, model)
+    assert not opt.moments(model.bias)["moment1"].any()

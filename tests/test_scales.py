@@ -41,12 +41,13 @@ def test_paddles_own_test(monkeypatch, target):
 def test_doubling_a_scale_halves_the_moment(case, target, moment_dtype):
     opt = train(case.build(target, moment_dtype=moment_dtype), 3)
     before, saved = moments(opt, 1), opt.state_dict()
+    copies = {name: before.pop(name) for name in ("z", "p0") if name in before}
     twin = train(case.build(target, moment_dtype="fp32"), 3)
     for name in before:
         saved[f"param_1_{name}_0.SCALE_VALUE"] *= 2
     opt.load_state_dict(saved)
     halved = {name: value / 2 for name, value in before.items()}
-    torch.testing.assert_close(moments(opt, 1), halved)
+    torch.testing.assert_close(moments(opt, 1), halved | copies)
     twin.set_moments(params_of(twin)[1], **halved)
     ours, theirs = (moments(train(each, 1, first=4), 1) for each in (opt, twin))
     for value, expected in zip(ours.values(), theirs.values(), strict=True):

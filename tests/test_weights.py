@@ -134,3 +134,15 @@ def test_master_weights_load_into_an_fp32_model():
     wide = build()
     wide.load_state_dict(exported)
     torch.testing.assert_close(wide[0].weight, model[0].weight.float(), rtol=2**-8, atol=0)
+
+
+def test_master_weights_needs_every_optimizer_that_has_extra_bits():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in "abc")).bfloat16()
+    ours = [train(lp.SGD(layer.parameters(), extra_weight_bits=16), 2) for layer in model[:2]]
+    with pytest.raises(ValueError, match=r"extra bits of 2 parameters, such as '1\.weight'"):
+        lp.master_weights(ours[0], model)
+    found = lp.master_weights([*ours, torch.optim.SGD(model[2].parameters())], model)
+    for index, opt in enumerate(ours):
+        alone = lp.master_weights(opt, model[index])["weight"]
+        assert torch.equal(found[f"{index}.weight"], alone)
+        assert not torch.equal(alone, model[index].weight.float())

@@ -51,7 +51,7 @@ def _prepare(name: str, program: Program, device: torch.device) -> Any:
             outcome.append(error)
 
     if name == "numba":
-        # Ctrl-C reaches only the main thread, where it would leave numba half imported for good.
+        # Ctrl-C reaches only the main thread, where it would leave llvmlite half imported for good.
         thread = threading.Thread(target=prepare)
         thread.start()
         thread.join()

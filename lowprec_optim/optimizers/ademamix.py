@@ -31,6 +31,8 @@ class AdEMAMix(Optimizer):
         min_8bit_size: int = 4096,
         is_paged: bool = False,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -69,6 +69,8 @@ class MuonAdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -38,6 +38,8 @@ class Prodigy(Optimizer):
         fsdp_in_use: bool = False,
         slice_p: int = 1,
         *,
+        foreach: bool | None = None,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -30,6 +30,7 @@ class AdamWScheduleFree(Optimizer):
         weight_lr_power: float = 2.0,
         foreach: bool | None = True,
         *,
+        fused: bool | None = None,
         moment_dtype: MomentDtype = None,
         second_moment: str | None = None,
         extra_weight_bits: int | None = None,

@@ -176,7 +176,7 @@ def _read_moment(name: str, buffer: Buffer, state: Mapping[str, Any]) -> Moment 
         )
     source = _source(names.flat_key(name, keys[0]), state[keys[0]])
     if not (formats := [fmt for fmt in formats if fmt.dtype == source.dtype]):
-        raise CheckpointError(f"{source.key!r} is {source.dtype}, which no moment is stored in.")
+        raise CheckpointError(f"{source.key!r} is {source.dtype}, a dtype that no moment has.")
     fmt = next((fmt for fmt in formats if fmt.tensors.keys() <= state.keys()), formats[0])
     scale = checks.scale(flat, scale)
     return Moment(fmt, _sources(name, fmt, source.shape, state), scale, scale)

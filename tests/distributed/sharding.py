@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import lowprec_optim as lp
 
-from ..helpers import params_of, randn
+from ..helpers import params_of, randn, training
 
 
 @functools.cache
@@ -52,8 +52,7 @@ def fit(model, opt, steps, first=1, batch=None):
     batch = (dist.get_rank() if dist.is_initialized() else 0) if batch is None else batch
     for number in range(first, first + steps):
         (x,) = randn([(4, 6)], seed=100 * number + batch)
-        opt.zero_grad()
-        getattr(opt, "train", lambda: None)()
+        training(opt).zero_grad()
         (model(x.to(params_of(opt)[0].dtype)) - 1).square().mean().backward()
         opt.step()
     opt.zero_grad()
@@ -70,8 +69,7 @@ def like(tensor, param):
 def step(opt, grads):
     for param, grad in zip(params_of(opt), grads, strict=True):
         param.grad = like(grad, param)
-    getattr(opt, "train", lambda: None)()
-    opt.step()
+    training(opt).step()
 
 
 def whole(tensor):
