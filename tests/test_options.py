@@ -217,3 +217,15 @@ def test_extra_bits_in_a_checkpoint_do_not_fit_fp16_weights():
     saved = train(lp.SGD([param(torch.bfloat16)], extra_weight_bits=16), 1).state_dict()
     with pytest.raises(lp.CheckpointError, match=r"param_0.*needs bf16 weights"):
         lp.SGD([param(torch.float16)]).load_state_dict(saved)
+
+
+def test_a_subclass_keeps_its_own_attributes_for_clipping():
+    class Own(lp.SGD):
+        def __init__(self, params):
+            self.max_grad_norm, self.grad_norm = -1, "unknown"
+            super().__init__(params, lr=1)
+
+    opt = Own([p := torch.zeros(3, requires_grad=True)])
+    opt.max_grad_norm = 0.5
+    step(opt, [torch.ones(3)])
+    assert (opt.max_grad_norm, opt.grad_norm, p.tolist()) == (0.5, "unknown", [-1] * 3)

@@ -52,6 +52,16 @@ class _BetweenSteps:
         vars(optimizer)[self._name] = value
 
 
+class _LastNorm:
+    """The last step's norm before clipping. None if it had no `max_grad_norm`.
+
+    Unlike a property, this gives way to a subclass's own attribute of the same name.
+    """
+
+    def __get__(self, optimizer: Any, _: type | None = None) -> Tensor | None:
+        return None if optimizer is None else optimizer._stepper.grad_norm
+
+
 class Optimizer(torch.optim.Optimizer):
     """An optimizer whose moments are stored in a format of the user's choice."""
 
@@ -60,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
     """Settings that no checkpoint changes."""
     _variables: ClassVar[tuple[str, ...]] = (settings.VARIABLE,)
 
+    grad_norm = _LastNorm()
     state: Any = _BetweenSteps()
     param_groups: Any = _BetweenSteps()
 
@@ -72,7 +83,7 @@ class Optimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
     ) -> None:
         self._set_up(Runner(backend), {})
-        self.max_grad_norm = max_grad_norm
+        self._stepper.max_grad_norm = clipping.parse_limit("max_grad_norm", max_grad_norm)
         super().__init__(
             params, {**defaults, **settings.storage_defaults(storage, self._variables)}
         )
@@ -88,14 +99,14 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         own: dict[str, Any] = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
         plain = {k: v.plain() if isinstance(v, LiveState) else v for k, v in self.state.items()}
-        own |= {"_max_grad_norm": self.max_grad_norm, "state": defaultdict(dict, plain)}
+        own |= {"_max_grad_norm": self._stepper.max_grad_norm, "state": defaultdict(dict, plain)}
         return super().__getstate__() | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         if "_runner" in state:
             self._set_up(state.pop("_runner"), state.pop("_adopted"))
-            self.max_grad_norm = state.pop("_max_grad_norm", None)
+            self._stepper.max_grad_norm = state.pop("_max_grad_norm", None)
         super().__setstate__(state)
         LEDGERS[self] = self._ledger
         self.state = defaultdict(LiveState, self.state)
@@ -118,19 +129,20 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def max_grad_norm(self) -> float | None:
         """The joint norm that each step clips the gradients to. No state dict holds it."""
-        return self._stepper.max_grad_norm
+        own: float | None = vars(self).get("max_grad_norm")
+        return own if "max_grad_norm" in vars(self) else self._stepper.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, value: float | None) -> None:
+        if "max_grad_norm" in vars(self) or not hasattr(self, "_stepper"):
+            vars(self)["max_grad_norm"] = (
+                value  # A subclass set it first, and does its own clipping.
+            )
+            return
         limit = clipping.parse_limit("max_grad_norm", value)
         if limit is not None and unwrap(self) in HANDLES:
             raise ValueError(_NO_JOINT_NORM)
         self._stepper.max_grad_norm = limit
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's norm before clipping. None if it had no `max_grad_norm`."""
-        return self._stepper.grad_norm
 
     def step_in_backward(self, max_tensor_norm: float | None = None) -> BackwardHandle:
         """From now on, update each parameter during backward and free its gradient at once.
@@ -141,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
         Args:
             max_tensor_norm: Clip each parameter's gradient to this norm, on its own.
         """
-        if self.max_grad_norm is not None:
+        if self._stepper.max_grad_norm is not None:
             raise ValueError(_NO_JOINT_NORM)
         if surveyed := [a.name for a in map(self._algorithm_of, self.param_groups) if a.survey]:
             raise ValueError(
@@ -163,7 +175,7 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
         if param_group.get("max_grad_norm") is not None:
-            if self.max_grad_norm is not None:
+            if self._stepper.max_grad_norm is not None:
                 raise ValueError(
                     f"{_NOT_IN_GROUPS} ZeroRedundancyOptimizer puts it there, and does not support "
                     "it: each rank's optimizer sees only some gradients. Use clip_grad_norm_."
@@ -198,7 +210,7 @@ class Optimizer(torch.optim.Optimizer):
     @_disable_dynamo
     def _step(self) -> None:
         store, in_backward = self._store, self in HANDLES
-        zero.check(store, clips=self.max_grad_norm is not None, in_backward=in_backward)
+        zero.check(store, clips=self._stepper.max_grad_norm is not None, in_backward=in_backward)
         if in_backward:
             store.settle(store.params())
             end_step(store)
