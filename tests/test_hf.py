@@ -127,7 +127,8 @@ def test_the_way_back_to_torch(tmp_path):
 def test_it_takes_the_steps_of_the_optimizer_that_args_name(tmp_path, optim, optim_args):
     settings = {"optim": optim, "optim_args": optim_args, "save_strategy": "no"}
     start = weights(trainer(tmp_path).create_optimizer())
-    stock, ours = finish(trainer(tmp_path, settings)), finish(enabled(tmp_path, settings))
+    stock = finish(trainer(tmp_path, settings))
+    ours = finish(enabled(tmp_path, settings, backend="torch"))
     assert type(ours) is getattr(lp, type(stock).__name__)
     assert error(weights(ours) - start, weights(stock) - start) < 1e-3
 
