@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..formats.base import compute_dtype
+from ..formats.base import Format, compute_dtype
 from ..formats.stored import Stored
 from ..tensors import pieces, shards
 from ..tensors.xla import on_xla
@@ -113,9 +113,11 @@ def sample(
     """Reads the state as it is, and changes nothing. A collective, if the state is sharded."""
     groups, keys, found, own_norms = optimizer.param_groups, [], list[Stored](), []
     pairs = zip(groups, watching.algorithms(optimizer), strict=True)
-    owners = [algorithm for group, algorithm in pairs for _ in group["params"]]
-    for (name, param), algorithm in zip(watching.named_parameters(groups), owners, strict=True):
-        for moment in watching.moments(optimizer.state.get(param, {}), algorithm):
+    settings = [(algorithm, watching.settings_of(algorithm, group)) for group, algorithm in pairs]
+    owners = [(algorithm, group) for algorithm, group in settings for _ in group["params"]]
+    named = watching.named_parameters(groups, watching.naming_of(optimizer))
+    for (name, param), owner in zip(named, owners, strict=True):
+        for moment in watching.moments(optimizer, param, *owner):
             keys.append((name, moment.format.buffer.name))
             found.append(moment)
             own_norms.append(norms.get(id(param), math.nan))
@@ -125,8 +127,10 @@ def sample(
         measured = spread.measure(found[index].each(shards.whole))
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
     scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
-    for fmt in {stored.format for stored in found}:
-        own = np.array([stored.format is fmt for stored in found])
+    places = defaultdict[Format, list[int]](list)
+    for index, stored in enumerate(found):
+        places[stored.format].append(index)
+    for fmt, own in places.items():
         unit = fmt.unit(torch.from_numpy(scales[own]))
         absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
     return Sample(keys, scales, absmax, nonfinite, np.array(own_norms), readings)
