@@ -169,11 +169,9 @@ def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path)
     command = [*RUN, "--audit", "--replace", "AdamW,SGD", "fit"]
     result = launch(tmp_path, "", *command, PATH=str(folder), TMPDIR=str(folder))
     assert (result.returncode, list(folder.glob("lowprec*"))) == (0, []), result.stderr
-    assert re.findall(r"Over (\d) steps of (\w+)", result.stdout) == [
-        ("5", "AdamW"),
-        ("4", "RMSprop"),
-    ]
-    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden", "SGD"]
+    audits = re.findall(r"Over (\d) steps? of (\w+)", result.stdout)
+    assert audits == [("5", "AdamW"), ("4", "RMSprop"), ("1", "SGD")]
+    assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden"]
 
 
 @pytest.mark.parametrize(
