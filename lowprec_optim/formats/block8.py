@@ -26,8 +26,8 @@ _IDLE_DEPTH = 2.0**-16
 def _dithered(position: Tensor, ops: Ops) -> Tensor:
     """A position among the codes, plus `_LIFT`, plus the dither as a number between 0 and 1.
 
-    Dropping the fraction then rounds up with the chance of what lay past the point. The dither fills
-    the 15 bits that such a sum has there, so it adds no bias of its own.
+    Dropping the fraction then rounds up with the chance of what lay past the point. The dither
+    fills the 15 bits that such a sum has there, so it adds no bias of its own.
     """
     noise = shift_right(ops.phase(dither.BLOCK_STREAM), 17) & 0x7FFF
     return position + from_bits(noise + _LIFT_BITS)

@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from ...formats import dither
 from ...formats.base import Extent, Ops
-from ...formats.bits import finite_size, power, wrap
+from ...formats.bits import SIGN, finite_size, from_bits, power, to_bits, wrap
 from ...formats.scaled16 import Scaled16
 from .chunk import LANES, TILE, Chunk, Tile
 from .emitter import FIRST, Span
@@ -85,24 +85,37 @@ class FlatTile:
 
     def _store(self, span: Span, phase: Any, *values: Any) -> None:
         """Store the moments at the first shift, and find their extremes."""
-        chunk, e = self._chunk, self._e
+        chunk = self._chunk
         moments = list(zip(self._guesses.items(), values, strict=True))
         for (fmt, guess), value in moments:
             size = value if fmt.buffer.squared else value.abs()
             guess.largest.add(span, size)
             guess.smallest.add(span, size)
         with chunk.b.if_else((self._wary > 0).handle) as (wary, hopeful):
-            with wary:
-                for (fmt, _), value in moments:
-                    chunk.store(fmt.key, span, fmt.round(value, self._firsts[fmt], phase))
-            with hopeful:
-                for (fmt, guess), value in moments:
-                    scaled = value * guess.factor
-                    if e.can_truncate(fmt.dtype):
-                        stored = e.truncate(dither.nudge(scaled, phase, dither.DROPPED[fmt.dtype]))
-                    else:
-                        stored = dither.round_normal(scaled, phase, fmt.dtype)
-                    chunk.store(fmt.key, span, stored)
+            for branch, rounded in ((wary, self._round_any), (hopeful, self._round_normal)):
+                with branch:
+                    for (fmt, guess), value in moments:
+                        chunk.store(fmt.key, span, rounded(fmt, value, guess.factor, phase))
+
+    def _round_normal(self, fmt: Scaled16, value: Any, factor: Any, phase: Any) -> Any:
+        if not self._e.can_truncate(fmt.dtype):
+            return dither.round_normal(value * factor, phase, fmt.dtype)
+        return self._e.truncate(dither.nudge(value * factor, phase, dither.DROPPED[fmt.dtype]))
+
+    def _round_any(self, fmt: Scaled16, value: Any, factor: Any, phase: Any) -> Any:
+        """The bits of `fmt.round` for finite values, in fewer instructions."""
+        if not self._e.can_truncate(fmt.dtype):
+            return fmt.round(value, self._firsts[fmt], phase)
+        floor, normal, _ = fmt.range
+        if fmt.buffer.squared:
+            size = torch.where(value > 0, (value * factor).clamp(min=floor), value * factor)
+        else:
+            size = value.abs() * factor
+        lift = torch.where(size < normal, normal, 0.0)
+        bits = to_bits(
+            from_bits(dither.nudge(size + lift, phase, dither.DROPPED[fmt.dtype])) - lift
+        )
+        return self._e.truncate(bits if fmt.buffer.squared else bits | to_bits(value) & SIGN)
 
     def _correct(self, fmt: Scaled16, guess: _Guess) -> tuple[Any, Any]:
         chunk, e, first = self._chunk, self._e, self._firsts[fmt]
