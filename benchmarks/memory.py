@@ -5,7 +5,7 @@ largest gradient, and a training step at most 5% slower than the ordinary one; w
 1.5 times the speed of clip_grad_norm_ and torch's fused step. Exits with 1 if one is missed.
 On a CPU, memory is read from /proc, so this needs Linux.
 
-    python -m benchmarks.memory bytes [--device cuda]
+    python -m benchmarks.memory bytes [--tokens 64] [--device cuda]
     python -m benchmarks.memory time [--device cuda]
 """
 
@@ -59,16 +59,16 @@ RECIPES = {
 
 
 def training(
-    recipe: Recipe, device: torch.device, layers: int = LAYERS
+    recipe: Recipe, device: torch.device, layers: int = LAYERS, length: int = CONTEXT
 ) -> tuple[nn.Module, Callable[[], None]]:
-    """A transformer that was never in a wider dtype, and one step on a batch of 64 tokens."""
+    """A transformer that was never in a wider dtype, and one step on a batch of one sequence."""
     with torch.device("meta"):
         model = TinyLM(WIDTH)
         model.blocks = nn.Sequential(*(Block(WIDTH) for _ in range(layers)))
     model.to(recipe.weights).to_empty(device=device)
     for param in model.parameters():
         nn.init.uniform_(param, -0.03, 0.03)
-    opt, tokens = recipe.make(model.parameters(), lr=1e-4), torch.randint(256, (1, CONTEXT))
+    opt, tokens = recipe.make(model.parameters(), lr=1e-4), torch.randint(256, (1, length))
     if recipe.in_backward:
         opt.step_in_backward()
 
@@ -84,7 +84,7 @@ def _resident(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peak(name: str, device_name: str) -> dict[str, int]:
+def peak(name: str, device_name: str, length: int) -> dict[str, int]:
     """The rise in peak memory from before the model exists, over three steps.
 
     A model of one layer goes first, so that loading the libraries and compilers is not counted.
@@ -97,7 +97,7 @@ def peak(name: str, device_name: str) -> dict[str, int]:
         Path("/proc/self/clear_refs").write_text("5")
     before = torch.cuda.memory_allocated() if device.type == "cuda" else _resident("VmRSS")
     libraries = _resident("VmRSS") - cold
-    model, step = training(RECIPES[name], device)
+    model, step = training(RECIPES[name], device, length=length)
     for _ in range(3):
         step()
     top = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
@@ -109,13 +109,13 @@ def peak(name: str, device_name: str) -> dict[str, int]:
     }
 
 
-def measure_bytes(device: torch.device) -> bool:
+def measure_bytes(device: torch.device, length: int) -> bool:
     # A fixed threshold makes glibc return freed tensors, so that resident memory follows use.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     results = {}
     for name in RECIPES:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            results[name] = pool.apply(peak, (name, str(device)))
+            results[name] = pool.apply(peak, (name, str(device), length))
     rows = [
         [
             name,
@@ -162,8 +162,10 @@ def measure_time(device: torch.device, rounds: int = 21) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["bytes", "time"])
+    parser.add_argument("--tokens", type=int, default=CONTEXT, help=f"at most {CONTEXT}")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
-    met = (measure_bytes if args.what == "bytes" else measure_time)(open_device(args.device))
+    device = open_device(args.device)
+    met = measure_bytes(device, args.tokens) if args.what == "bytes" else measure_time(device)
     print("All goals met." if met else "A goal was missed.")
     sys.exit(not met)
