@@ -40,7 +40,10 @@ class _Emitter:
             return (Op.bitcast if op == "bitcast" else Op.cast)(
                 operands[0].handle, Op.from_torch_type(dtype)
             )
-        return mkop(_OPS.get(op, op.title()), [operand.handle.op for operand in operands])
+        handles = [operand.handle for operand in operands]
+        if op == "where":
+            handles = _broadcast(handles)
+        return mkop(_OPS.get(op, op.title()), [handle.op for handle in handles])
 
     def symbol(self, op: Any) -> Any:
         return Symbol(self, op, Op.to_torch_type(op.shape().dtype))
@@ -55,6 +58,16 @@ class _Emitter:
         if runtime.device_type() == "CPU" and not runtime.is_spmd():
             op = _folded(op)
         return from_bits(self.symbol(op.reduce_all(self.constant(0, torch.int32), Op.max)))
+
+
+def _broadcast(ops: list[Any]) -> list[Any]:
+    """XLA's `Select` takes scalars as they are, but not a block's number beside its elements."""
+    shapes = [tuple(op.shape().sizes) for op in ops]
+    full = list(torch.broadcast_shapes(*shapes))
+    return [
+        op.broadcast_in_dim(full, list(range(len(full)))) if shape and list(shape) != full else op
+        for op, shape in zip(ops, shapes, strict=True)
+    ]
 
 
 def _folded(op: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 import lowprec_optim as lp
 
-from ..family import every_optimizer
+from ..family import CASES, every_optimizer
 from ..helpers import (
     Target,
     assert_same,
@@ -54,6 +54,7 @@ def scheduled_steps(opt, numbers):
             params_of(opt), randn([p.shape for p in params_of(opt)], number), strict=True
         ):
             p.grad = grad.to(p.dtype).to(p.device)
+        getattr(opt, "train", lambda: None)()  # Schedule-Free's.
         before = count("TransferFromDeviceTime")
         opt.step()
         transfers += count("TransferFromDeviceTime") - before
@@ -61,7 +62,16 @@ def scheduled_steps(opt, numbers):
     return transfers
 
 
-@every_optimizer
+def test_prodigy_reads_its_sums_back_once_a_step_and_compiles_nothing_new():
+    opt = XLA.build(lp.Prodigy, randn([(33, 47), (70,)]), moment_dtype="fp16")
+    scheduled_steps(opt, range(1, 4))
+    metrics.clear_all()
+    assert scheduled_steps(opt, range(4, 14)) == 10
+    assert count("CompileTime") == 0
+    assert not [name for name in metrics.counter_names() if "aten::" in name]
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c.name != "Prodigy"], ids=lambda c: c.name)
 @every_storage
 def test_no_fallback_transfer_or_compilation_after_warm_up(case, dtype, storage, tmp_path):
     manual = (
@@ -71,7 +81,9 @@ def test_no_fallback_transfer_or_compilation_after_warm_up(case, dtype, storage,
     )
     opt = XLA.build(case.cls, randn(case.shapes[:2]), dtype, **case.options, **storage, **manual)
     metrics.clear_all()
-    assert scheduled_steps(opt, range(2)) == 0
+    # Making a copy of the weight checks its values.
+    assert scheduled_steps(opt, [0]) == 0 or case.name == "AdamWScheduleFree"
+    assert scheduled_steps(opt, [1]) == 0
     compiled = count("CompileTime")
     assert scheduled_steps(opt, range(2, 202)) == 0
     assert count("CompileTime") == compiled
