@@ -7,9 +7,10 @@ no memory alive, and it uses no address that the signature has not just confirme
 
 import ctypes
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import compress, repeat
+from operator import attrgetter, eq, sub
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from ..backends.program import GRAD_FACTOR, Form, Launch
 from ..backends.runner import Runner
-from ..backends.table import SETTING
+from ..backends.table import SETTING, Setting
 from ..formats.base import GRAD
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of
@@ -32,6 +33,10 @@ from . import sparse
 from .bundle import Bundle, bundles
 from .member import Member, Order, Route, check_tensors
 from .request import Request
+
+_Key = tuple[int, int]
+"""A kind's index, and a step count when the plan was made."""
+_value = attrgetter("value")
 
 
 class _Kind(NamedTuple):
@@ -50,6 +55,8 @@ class _Unit(NamedTuple):
     process_groups: tuple[Any, ...]
     launch: Any = None
     device: Any = None
+    keys: Sequence[_Key] = ()
+    """One for each setting of the launch's table."""
 
 
 class Plan:
@@ -66,8 +73,12 @@ class Plan:
         ]
         self._kinds = list(kinds)
         self._counts = [ctypes.c_int64.from_address(s[STEP].data_ptr()) for s in request.states]
+        self._first_steps = self._steps = [count.value + 1 for count in self._counts]
+        self._keys = list(zip(self._kind_at, self._steps, strict=True))
+        """Parameters with the same key get the same rule, for as long as the plan matches."""
+        self._one_of = {key: place for place, key in enumerate(self._keys)}
         self._choose_rules(request)
-        self._forms = {kind: Form.of(rule) for (kind, _), rule in self._rules.items()}
+        self._forms = list(map(Form.of, self._rules.values()))
         self._units = self._sort(request)
         pairs = zip(request.states, self._kind_at, strict=True)
         keys = [(key, state, self._kinds[kind].layout) for state, kind in pairs for key in state]
@@ -80,8 +91,7 @@ class Plan:
         if alike and not request.rebuilt and (survey := self._survey(request)):
             self._signature, grads = survey[0], map(shards.local, request.grads)
             # The address that each gradient has if its storage is freed.
-            offsets = [g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads]
-            self._freed = np.array(offsets, dtype=np.int64)
+            self._freed = [g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads]
 
     def _admit(self, request: Request, place: int, index: int) -> _Kind:
         store, param, group = request.store, request.params[place], request.groups[index]
@@ -95,21 +105,17 @@ class Plan:
         if stock or not building.is_ready(state, layout, param):
             entry = store.entry(param, group) or Entry(0, template=bool(group.get("lr") == 0))
             state, fresh = store.build(param, group, entry), not entry.moments
-        if getattr(state, "owner", None) is None or state.owner.group is not group:  # type: ignore[union-attr]
+        if getattr(getattr(state, "owner", None), "group", None) is not group:
             request.states[place] = state = dict(state)
             request.rebuilt[place] = store.installing(param, group, state)
         return _Kind(index, algorithm, layout, fresh)
 
     def _choose_rules(self, request: Request, upcoming: Sequence[Group] = ()) -> None:
-        self._steps = [count.value + 1 for count in self._counts]
-        self._keys = list(zip(self._kind_at, self._steps, strict=True))
-        self._rules: dict[tuple[int, int], Rule] = {}
-        for kind, step in dict.fromkeys(self._keys):
-            group, algorithm, layout, fresh = self._kinds[kind]
-            progress = Progress(
-                step, fresh, layout.resolution, upcoming[group] if upcoming else None
-            )
-            self._rules[kind, step] = algorithm.rule(request.groups[group], progress)
+        self._rules: dict[_Key, Rule] = {}
+        for key, place in self._one_of.items():
+            group, algorithm, _, fresh = self._kinds[key[0]]
+            progress = Progress(self._steps[place], fresh, upcoming[group] if upcoming else None)
+            self._rules[key] = algorithm.rule(request.groups[group], progress)
 
     def _member(self, request: Request, place: int) -> Member:
         group, algorithm, layout, _ = self._kinds[self._kind_at[place]]
@@ -140,7 +146,11 @@ class Plan:
             units += (_Unit([place], groups) for place in sorted(alone))
             if together := [place for place in orders if place not in alone]:
                 batch = route.batch([orders[place].job for place in together], request.send)
-                units.append(_Unit(together, groups, route.backend.launch(batch), route.device))
+                launch: Any = route.backend.launch(batch)
+                keys = {key: i for i, key in enumerate({self._keys[p]: 0 for p in together})}
+                used = [keys[self._keys[place]] for place in together]
+                launch.table.bind({SETTING: used}, self._settings(keys))
+                units.append(_Unit(together, groups, launch, route.device, list(keys)))
         return units
 
     def _survey(self, request: Request) -> tuple[Any, ...] | None:
@@ -158,29 +168,35 @@ class Plan:
             group = request.groups[index]
             if request.store.algorithm_of(group).buffers_of(group, rank) != buffers:
                 return False
+        self._steps = [count + 1 for count in map(_value, self._counts)]
+        together = len(set(map(sub, self._steps, self._first_steps))) == 1
+        if not together or any(self._steps[place] <= 2 for place in self._one_of.values()):
+            return False
         self._choose_rules(request)
-        if any(step <= 2 or Form.of(r) != self._forms[k] for (k, step), r in self._rules.items()):
+        if list(map(Form.of, self._rules.values())) != self._forms:
             return False
         _, addresses, request.written = survey
         self._addresses = np.array(addresses, dtype=np.int64)
-        if (self._addresses == self._freed).any():
+        if any(map(eq, addresses, self._freed)):
             return False
         self._bind(request)
         return True
 
     def _bind(self, request: Request) -> None:
         """Give the launches this step's coefficients and, in a later step, its gradients."""
-        for places, _, launch, device in self._units:
+        for places, _, launch, device, keys in self._units:
             if launch:
-                keys = list(map(self._keys.__getitem__, places))
-                distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
-                cells: dict[str, Any] = {SETTING: list(map(distinct.__getitem__, keys))}
+                cells: dict[str, Any] = {}
                 if self._addresses is not None:
-                    cells[GRAD] = self._addresses[places]
+                    whole = len(places) == len(self._addresses)
+                    cells[GRAD] = self._addresses if whole else self._addresses[places]
                 if request.has_factor:
                     cells[GRAD_FACTOR] = request.factor_on(device).data_ptr()
-                numbers = [(k[1], tuple(self._rules[k].coefficients.values())) for k in distinct]
-                launch.table.bind(cells, numbers)
+                launch.table.bind(cells, self._settings(keys))
+
+    def _settings(self, keys: Iterable[_Key]) -> list[Setting]:
+        rules, steps = self._rules, self._steps
+        return [(steps[self._one_of[k]], tuple(rules[k].coefficients.values())) for k in keys]
 
     def _advance(self, request: Request) -> list[Write]:
         """Take any sums over all parameters. Returns the writes that advance the groups."""
@@ -223,7 +239,7 @@ class Plan:
         def start(numbers: Sequence[int]) -> Work:
             counting, work = list[Any](), list[Any]()
             for number in numbers:
-                places, groups, launch, _ = self._units[number]
+                places, groups, launch, *_ = self._units[number]
                 if launch:
                     launches, first = [launch], launch.start()
                 else:
@@ -238,6 +254,8 @@ class Plan:
             return counting + work
 
         def finish() -> Work:
+            if not started:
+                return advancing
             units = [(started[n], self._units[n].process_groups) for n in sorted(started)]
             waiting = [(launch, groups) for launches, groups in units for launch in launches]
             peaks = [(each.peaks, groups) for each, groups in waiting if hasattr(each, "peaks")]
@@ -255,7 +273,7 @@ class Plan:
         writes = [Write(deque, map(setattr, counts, repeat("value"), steps), 0)]
         if request.rebuilt:
             writes += (write for place in places for write in request.rebuilt.get(place, ()))
-        if any(step == 2 for _, step in self._rules):
+        if self._addresses is None:
             states = (request.states[place] for place in places if self._steps[place] == 2)
             writes += (Write(s[STAMP].bitwise_and_, ~TEMPLATE_BIT) for s in states if STAMP in s)
         return writes

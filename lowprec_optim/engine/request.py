@@ -1,8 +1,8 @@
 """The parameters of one step, as they are now."""
 
 from collections.abc import Sequence
-from itertools import chain, compress
-from operator import attrgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -29,12 +29,14 @@ class Request:
         self.store, self.groups = store, [group for group, _ in selection]
         self.sizes = [len(params) for _, params in selection]
         params = list(chain.from_iterable(params for _, params in selection))
-        store.settle(params)
-        grads = list(map(_grad, params))
-        self.stepping = [grad is not None for grad in grads]
+        states, grads = list(map(store.state.get, params)), list(map(_grad, params))
+        if any(map(getattr, states, repeat("pending"), repeat(False))):
+            store.settle(params)
+            states = list(map(store.state.get, params))
+        self.stepping = list(map(is_not, grads, repeat(None)))
         self.params: list[Tensor] = list(compress(params, self.stepping))
         self.grads: list[Tensor] = list(compress(grads, self.stepping))
-        self.states: list[Any] = list(map(store.state.get, self.params))
+        self.states: list[Any] = list(compress(states, self.stepping))
         self.rebuilt: dict[int, list[Write]] = {}
         """By a parameter's place, the writes that put its new state in when it steps."""
         self.written: list[Tensor] = []
@@ -81,14 +83,18 @@ class Request:
         if not self.plain:
             signature.append([getattr(t, "_spec", None) for t in chain(params, grads, values)])
             params, grads, values = (list(map(shards.local, x)) for x in (params, grads, values))
-        written = params + list(compress(values, sized))
+        buffers = list(compress(values, sized))
+        written, others = params + buffers, buffers + grads
+        # Asking this is three times as fast as asking for the strides, and nearly always enough.
+        contiguous = all(map(Tensor.is_contiguous, others))
         signature += (
             [(self.store.algorithm_of(g), *map(g.get, OPTIONS)) for g in self.groups],
+            list(map(type, self.states)),
             list(chain.from_iterable(self.states)),
             list(map(Tensor.data_ptr, params + values)),
             list(map(_dtype, params + values + grads)),
-            list(map(Tensor.numel, written + grads)),
-            list(map(Tensor.stride, written + grads)),
+            list(map(Tensor.numel, params + others)),
+            list(map(Tensor.stride, params if contiguous else params + others)),
             list(map(Tensor.get_device, grads)),
             list(map(Tensor.storage_offset, grads)),
             list(map(Tensor.is_neg, params + grads)),

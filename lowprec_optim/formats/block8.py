@@ -103,7 +103,9 @@ class Divisor8(Block8):
 
     def read(self, tensors: Tensors) -> Tensor:
         code = tensors[self.key].to(torch.int32)
-        bits = torch.where(code > 0, to_bits(self._at(code, tensors)), 0)
+        # A block whose numbers were zeroed, as by a reset of all floats, has no grid.
+        zero = torch.where(tensors[self.number_keys[0]] > 0, 0.0, _INFINITE).to(torch.int32)
+        bits = torch.where(code > zero, to_bits(self._at(code, tensors)), 0)
         # The bits after inf's are a NaN's.
         return from_bits(torch.where(code >= _INFINITE, code + (INFINITY - _INFINITE), bits))
 

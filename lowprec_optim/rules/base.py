@@ -88,8 +88,6 @@ class Progress(NamedTuple):
     """The number of this step, from 1."""
     fresh: bool
     """Whether the moments were created for this step."""
-    resolution: float
-    """The relative spacing of stored moments; 0 where they are kept as computed."""
     upcoming: Group | None = None
     """What `Algorithm.advance` gave for its group, if that is known yet."""
 
