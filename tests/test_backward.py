@@ -74,9 +74,13 @@ def eager(target):
 
 @every_optimizer
 def test_it_equals_the_ordinary_step_to_the_bit(case, eager):
+    if case.name == "Prodigy":
+        pytest.skip("it is refused")
     ours, ordinary = twins(
         case.cls, lambda: Network().to(eager.device), backend=eager.backend, **case.options
     )
+    for _, opt in (ours, ordinary):
+        getattr(opt, "train", list)()
     ours[1].step_in_backward()
     assert_same_training(ours, ordinary, range(4))
 

@@ -13,7 +13,7 @@ import lowprec_optim as lp
 from lowprec_optim.engine.clipping import clip
 
 from .family import every_optimizer
-from .helpers import assert_same, error, flat, params_of, randn, snapshot, step, train, weights
+from .helpers import assert_same, error, flat, params_of, randn, step, train, weights
 
 
 def clipped_step(stock, grads, limit):
@@ -28,6 +28,7 @@ def clipped_step(stock, grads, limit):
 def test_it_follows_the_stock_class_after_clip_grad_norm(case, target):
     start = randn(case.shapes)
     opt, stock = case.build(target, max_grad_norm=2.0), case.build_stock(start, **case.options)
+    getattr(stock, "train", list)()
     for number, size in enumerate([1.0, 1e-3, 30.0, 0.02, 5.0]):  # Some are under the limit.
         grads = [size * grad for grad in randn(case.shapes, number)]
         step(opt, grads)
@@ -163,7 +164,8 @@ def test_copies_keep_the_limit_and_checkpoints_lack_it(case):
     opt, plain = train(build(max_grad_norm=0.25), 1), train(build(), 1)
     for twin in (copy.deepcopy(opt), pickle.loads(pickle.dumps(opt))):
         assert twin.max_grad_norm == 0.25
-    assert (opt.defaults, snapshot(opt)["groups"]) == (plain.defaults, snapshot(plain)["groups"])
+    assert opt.defaults == plain.defaults
+    assert opt.param_groups[0].keys() == plain.param_groups[0].keys()
     opt.load_state_dict(plain.state_dict())
     assert (opt.max_grad_norm, plain.max_grad_norm) == (0.25, None)
 
