@@ -68,8 +68,11 @@ def test_rows_describe_the_state(case, target):
     for index, param in enumerate(params_of(opt)):
         state = opt.state[param]
         for moment in opt.moments(param):
-            row, root = rows.pop((f"param_{index}", moment)), moment not in state
-            buffer, scale = state[moment + "_root" * root], float(state[f"{moment}_scale"])
+            row, root = rows.pop((f"param_{index}", moment)), f"{moment}_root" in state
+            key = next(
+                key for key in (f"{moment}_root", f"{moment}_stored", moment) if key in state
+            )
+            buffer, scale = state[key], float(state[f"{moment}_scale"])
             assert list(row) == FIELDS
             assert (row["shape"], row["scale"]) == (list(buffer.shape), scale)
             assert (row["dtype"], row["bytes"]) == (f"fp{8 * buffer.itemsize}", buffer.nbytes)

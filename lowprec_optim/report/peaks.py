@@ -128,8 +128,8 @@ def sample(
         tops[index], nonfinite[index] = measured.peak, measured.nonfinite
     scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
     places = defaultdict[Format, list[int]](list)
-    for index, stored in enumerate(found):
-        places[stored.format].append(index)
+    for place, stored in enumerate(found):
+        places[stored.format].append(place)
     for fmt, own in places.items():
         unit = fmt.unit(torch.from_numpy(scales[own]))
         absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
