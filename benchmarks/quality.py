@@ -84,7 +84,7 @@ EIGHT_BIT_STUDIES = {
     "high-learning-rate": Study(tasks.small_language_model, _EIGHT, 800, 1e-2, 3),
     "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 2),
     "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 2),
-    "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 2),
+    "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 1),
     # The peers take seconds a step at this size on a CPU.
     "distilgpt2-short": Study(tasks.distilgpt2, _EIGHT | _EIGHT_ON_BF16, 60, 5e-5, 1),
 }

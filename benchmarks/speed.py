@@ -85,8 +85,8 @@ def peers(device: torch.device) -> dict[str, Any]:
                 continue
             try:
                 contenders[name] = make(params, lr=1e-3).step
-            except ImportError as error:
-                print(f"{name} did not run: {error}", file=sys.stderr)
+            except (ImportError, RuntimeError) as error:  # DeepSpeed builds its kernel now.
+                print(f"{name} did not run: {error!r:.200}", file=sys.stderr)
         results[weights] = alternate(contenders, device, rounds=15, budget=1)
     rows = [(name, *(_ratio(row, name, FUSED) for row in results.values())) for name in ADAMW]
     print_table(("32M parameters", *results), [row for row in rows if any(row[1:])])

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import lowprec_optim as lp
 
-from .helpers import DATA, error, flat, params_of, step
+from .helpers import DATA, error, flat, moments, params_of, step, train
 
 FOLDER = DATA / "format_1" / "released"
 NAMES = ["AdamW", "Adam", "SGD", "RMSprop", "Lion", "Adafactor", "Muon"]
@@ -65,3 +65,31 @@ def test_a_history_opens():
     record = load_file(FOLDER / "AdamW.moments.safetensors")
     peak = lp.History.load(FOLDER / "history.jsonl").scalars()["absmax/w/moment1"]
     assert peak == record["w/moment1"].abs().max()
+
+
+FORMAT_2 = {"Adam": {"amsgrad": True}, "Lion": {}, "RMSprop": {"centered": True, "momentum": 0.9}}
+
+
+def eight_bit(name, **options):
+    return getattr(lp, name)([("w", torch.zeros(32, 130, requires_grad=True))], **options)
+
+
+def fourth_step(opt):
+    (weight,) = params_of(opt)
+    weight.detach().zero_()
+    train(opt, 1, first=4)
+    return weight.detach()[:2].clone()
+
+
+@pytest.mark.parametrize(
+    "file", [*(f"{name}.safetensors" for name in FORMAT_2), "Adam.pt", "Adam.folder"]
+)
+def test_8_bit_moments_load_exactly_and_continue(file, tmp_path):
+    path, (name, suffix) = DATA / "format_2" / file, file.split(".")
+    opt, record = eight_bit(name), load_file(path.with_name(f"{name}.moments.safetensors"))
+    if suffix == "folder":
+        lp.convert(path, path := tmp_path / "file", "int8")
+    opt.load_state_dict(torch.load(path)) if suffix == "pt" else lp.load(opt, path)
+    after, found = record.pop("after"), {key: m[:2] for key, m in moments(opt).items()}
+    torch.testing.assert_close(found, record, rtol=0, atol=0)
+    assert error(fourth_step(opt), after) < 1e-5
