@@ -3,7 +3,7 @@
 Only the names below are public.
 """
 
-from . import hf
+from . import callbacks, hf
 from .checkpoint.convert import convert
 from .checkpoint.live import load, save
 from .errors import CheckpointError
@@ -48,6 +48,7 @@ __all__ = [
     "RMSprop",
     "Report",
     "__version__",
+    "callbacks",
     "convert",
     "get_scale_value",
     "hf",

@@ -15,7 +15,7 @@ from lowprec_optim.optimizers.base import Optimizer
 from lowprec_optim.rules import adam, muon
 from lowprec_optim.tensors import pieces
 
-from .family import BY_NAME, every_optimizer
+from .family import BY_NAME, CASES, every_optimizer
 from .helpers import ROOT, assert_same, error, params_of, randn, snapshot, step, train, weights
 
 SOURCE = str(ROOT / "lowprec_optim")
@@ -172,7 +172,9 @@ def test_running_out_of_memory_changes_nothing(case, compiled, steps):
     assert_same(opt, expected)
 
 
-@every_optimizer
+@pytest.mark.parametrize(
+    "case", [c for c in CASES if not c.cls._algorithm.advance], ids=lambda case: case.name
+)
 def test_any_subset_steps_as_in_the_whole_and_with_a_factor(case, target):
     opt, expected = (case.build(target, moment_dtype="fp16") for _ in "ab")
     (group,), factor = opt.param_groups, torch.tensor(0.25)

@@ -91,7 +91,9 @@ class Plan:
         if alike and not request.rebuilt and (survey := self._survey(request)):
             self._signature, grads = survey[0], map(shards.local, request.grads)
             # The address that each gradient has if its storage is freed.
-            self._freed = [g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads]
+            self._freed = [
+                g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads
+            ]
 
     def _admit(self, request: Request, place: int, index: int) -> _Kind:
         store, param, group = request.store, request.params[place], request.groups[index]

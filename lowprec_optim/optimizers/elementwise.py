@@ -80,4 +80,4 @@ class Elementwise(Optimizer):
         super().__init__(params, {**defaults, **self._fixed}, storage, backend, max_grad_norm)
 
     def _check_group(self, group: Group) -> None:
-        self._algorithm.rule(group, Progress(1, True, 0.0))
+        self._algorithm.rule(group, Progress(1, True))

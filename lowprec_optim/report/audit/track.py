@@ -36,7 +36,7 @@ class Setting(NamedTuple):
     fresh: bool
 
     def rule(self) -> Rule:
-        return self.algorithm.rule(self.group, Progress(self.step, self.fresh, 0.0))
+        return self.algorithm.rule(self.group, Progress(self.step, self.fresh))
 
 
 def _zeros(layout: Layout, count: int) -> Arrays:
