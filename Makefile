@@ -18,7 +18,7 @@ NOT_ON_OLDEST := xla distributed \
 SAMPLE ?= --sample
 
 .PHONY: demo demo-xla test test-triton test-xla test-oldest test-peers lint test-wheel test-pins
-.PHONY: bench bench-xla quality env xla-env bench-env
+.PHONY: bench bench-xla gpu-report quality env xla-env bench-env
 
 demo: $(VENV)/.demo-ready
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -63,6 +63,10 @@ test-pins: $(VENV)/.ready
 
 bench: bench-env
 	$(BENCH) -m benchmarks.speed $(ARGS)
+
+# Installs nothing: run it with the Python that has your GPU's torch.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 bench-xla: xla-env
 	$(XLA) -m benchmarks.speed --device xla --optimizers AdamW Adafactor $(ARGS)

@@ -8,6 +8,7 @@ import lowprec_optim as lp
 from .helpers import error, moments, params_of, step
 
 RATIOS = torch.tensor([0.0, 2, 5, 17, 30])[:, None]
+DEVIATIONS = torch.tensor([1.0, 1, 1, 1, 1.08])[:, None]  # 32.4 is where bf16 is coarsest.
 
 
 def updates(opt, steps, first=0):
@@ -15,7 +16,7 @@ def updates(opt, steps, first=0):
     for number in range(first, first + steps):
         torch.manual_seed(number)
         p.data.zero_()
-        step(opt, [RATIOS + torch.randn(p.shape)])
+        step(opt, [DEVIATIONS * (RATIOS + torch.randn(p.shape))])
         made.append(p.detach().to("cpu", torch.float64, copy=True))
     return torch.stack(made, dim=1)
 

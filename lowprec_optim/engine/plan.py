@@ -115,8 +115,9 @@ class Plan:
     def _choose_rules(self, request: Request, upcoming: Sequence[Group] = ()) -> None:
         self._rules: dict[_Key, Rule] = {}
         for key, place in self._one_of.items():
-            group, algorithm, _, fresh = self._kinds[key[0]]
-            progress = Progress(self._steps[place], fresh, upcoming[group] if upcoming else None)
+            group, algorithm, layout, fresh = self._kinds[key[0]]
+            new = upcoming[group] if upcoming else None
+            progress = Progress(self._steps[place], fresh, new, layout.resolutions)
             self._rules[key] = algorithm.rule(request.groups[group], progress)
 
     def _member(self, request: Request, place: int) -> Member:

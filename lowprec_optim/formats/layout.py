@@ -61,8 +61,8 @@ class Layout:
         return specs | ({LOW: Spec(self.low)} if self.low else {})
 
     @cached_property
-    def resolution(self) -> float:
-        return max((fmt.resolution for fmt in self.formats), default=0.0)
+    def resolutions(self) -> dict[str, float]:
+        return {fmt.buffer.name: fmt.resolution for fmt in self.formats}
 
     @staticmethod
     def usual_peak(fmt: Scaled16, tensors: Tensors) -> torch.Tensor:

@@ -90,6 +90,8 @@ class Progress(NamedTuple):
     """Whether the moments were created for this step."""
     upcoming: Group | None = None
     """What `Algorithm.advance` gave for its group, if that is known yet."""
+    resolutions: Mapping[str, float] = {}
+    """The relative spacing of each stored moment; 0 or absent where it is kept as computed."""
 
 
 def rule_of(

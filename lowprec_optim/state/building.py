@@ -72,7 +72,7 @@ def _check_subclass(name: str, weight: Tensor) -> None:
 
 
 def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
-    if getattr(param, "_fsdp_flattened", False) and layout.resolution:
+    if getattr(param, "_fsdp_flattened", False) and any(layout.resolutions.values()):
         raise RuntimeError(
             "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose "
             "checkpoints would mix up the ranks' scales. Use FSDP2: "
