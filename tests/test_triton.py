@@ -224,14 +224,15 @@ def spy(monkeypatch, method):
 
 @needs_kernel
 def test_shared_weights_and_misaligned_gradients_take_a_few_launches_and_one_upload(monkeypatch):
-    memory, grads = (torch.arange(200.0, device=TRITON.device) for _ in "ab")
+    memory = torch.arange(200.0, device=TRITON.device)
     spans = [(0, 32), (16, 48), (0, 16), *((i, i + 8) for i in range(48, 96, 8))]
     params = [torch.nn.Parameter(memory[start:stop]) for start, stop in spans]
     opt, expected = lp.SGD(params, lr=1.0, backend="triton"), memory.clone()
     for number in range(4):
         if number == 3:
             launches, uploads = spy(monkeypatch, "_launch"), spy(monkeypatch, "_upload")
-        for offset, (p, span) in enumerate(zip(params, spans, strict=True), number):
+        grads = torch.arange(50.0, device=TRITON.device) + number
+        for offset, (p, span) in enumerate(zip(params, spans, strict=True)):
             p.grad = grads[offset : offset + len(p)]
             expected[slice(*span)] -= p.grad
         opt.step()
