@@ -176,7 +176,9 @@ def test_torchs_own_invalid_inputs(name):
     for bad in torchs_info(name).optim_error_inputs_func(device="cpu", dtype=torch.float32):
         given = bad.optimizer_error_input
         if given.kwargs.get("foreach") or given.kwargs.get("fused"):
-            continue  # Limits of torch's own implementations.
+            # A limit of torch's own implementations.
+            train(getattr(lp, name)([torch.ones(2, requires_grad=True)], **given.kwargs), 1)
+            continue
         params = [torch.ones(2, 2, requires_grad=True)] if given.params is None else given.params
         expect = pytest.warns if issubclass(bad.error_type, Warning) else pytest.raises
         with expect(bad.error_type, match=re.compile(bad.error_regex)):

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD_FACTOR, Launch
+from ..backends.program import GRAD_FACTOR
 from ..backends.runner import Runner
 from ..formats import weights
 from ..formats.base import GRAD, compute_dtype
 from ..formats.layout import LOW
 from ..rules.stages import OnWhole, Preview, Stage, Totals, Whole
 from ..tensors import cuts, memory, shards
-from ..transaction import Work, Write
+from ..transaction import Write
 from . import launching
 from .member import Member
 
@@ -113,8 +113,8 @@ class Bundle:
             member = self._members[index]
             member = member._replace(rule=rule, inputs={**member.inputs, **inputs})
             orders.append(member.order(self._runner, outs[index]))
-        launches, work = launching.start(orders, self._send)
-        launching.run_now(work, launches)
+        started = launching.start(orders, self._send)
+        launching.run_now([*started.work, *started.rest()])
         return outs
 
     def _totals(self, asked: dict[int, Totals]) -> dict[int, list[Tensor]]:
@@ -157,8 +157,8 @@ class Bundle:
                 now = sorted(index for index, each in asked.items() if type(each) is kind)
                 answers = servers[kind]({index: asked.pop(index) for index in now})
 
-    def start(self) -> tuple[list[Launch], Work]:
-        """Run any whole-tensor stage. Returns the launches, and the work that starts them."""
+    def start(self) -> launching.Started:
+        """Run any whole-tensor stage. Then start the rule."""
         members, writes = list(self._members), list[Write]()
         algorithm = members[0].algorithm
         for index, results in enumerate(self.run(algorithm.whole) if algorithm.whole else ()):
@@ -173,5 +173,5 @@ class Bundle:
                     inputs[key] = result
             members[index] = members[index]._replace(inputs=inputs)
         orders = [member.order(self._runner) for member in members]
-        launches, work = launching.start(orders, self._send)
-        return launches, [*writes, *work]
+        started = launching.start(orders, self._send)
+        return started._replace(work=[*writes, *started.work])

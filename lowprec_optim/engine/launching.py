@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +12,19 @@ from ..transaction import Transaction, Work, Write
 from .member import Order, Route
 
 
-def start(orders: Iterable[Order], send: Callable[..., Tensor]) -> tuple[list[Launch], Work]:
+class Started(NamedTuple):
+    """Some launches. Between the two parts of their work, ranks may agree on the peaks."""
+
+    work: Work
+    launches: Sequence[Launch] = ()
+    after: Work = ()
+
+    def rest(self) -> Work:
+        """The second part, as actions."""
+        return [*(launch.finish for launch in self.launches), *self.after]
+
+
+def start(orders: Iterable[Order], send: Callable[..., Tensor]) -> Started:
     """Tensors that a backend cannot take as they are get copied, and a weight is copied back."""
     routes, after = dict[Route, list[Job]](), list[Write]()
     for order in orders:
@@ -30,26 +43,9 @@ def start(orders: Iterable[Order], send: Callable[..., Tensor]) -> tuple[list[La
     ]
     work = [item for launch in launches for item in launch.start()]
     # A kernel has only addresses, so the last write is there to keep its tensors alive.
-    return [*launches, *([_Ending(after)] if after else [])], [*work, Write(id, routes)]
+    return Started([*work, Write(id, routes)], launches, after)
 
 
-class _Ending:
-    """A launch with no peaks, whose writes follow those of the launches before it."""
-
-    peaks: Tensor
-
-    def __init__(self, writes: Work) -> None:
-        self._writes = writes
-
-    def start(self) -> Work:
-        return []
-
-    def finish(self) -> Work:
-        return self._writes
-
-
-def run_now(work: Work, launches: Sequence[Launch] = ()) -> None:
-    """Carry out work that writes only to temporaries, and then finish its launches."""
+def run_now(work: Work) -> None:
+    """Carry out work that writes only to temporaries."""
     Transaction([], partial(list, work)).finish()
-    for launch in launches:
-        Transaction([], launch.finish).finish()

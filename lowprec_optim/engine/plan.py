@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD_FACTOR, Form, Launch
+from ..backends.program import GRAD_FACTOR, Form
 from ..backends.runner import Runner
 from ..backends.table import SETTING, Setting
 from ..formats.base import GRAD
@@ -31,6 +31,7 @@ from ..tensors import cuts, memory, shards
 from ..transaction import Transaction, Work, Write
 from . import sparse
 from .bundle import Bundle, bundles
+from .launching import Started
 from .member import Member, Order, Route, check_tensors
 from .request import Request
 
@@ -222,13 +223,11 @@ class Plan:
         writes = [Write(dict.update, *pair) for pair in zip(store.groups, upcoming, strict=True)]
         return [*writes, Write(setattr, store.ledger, "closing", False)]
 
-    def _start(
-        self, request: Request, places: Sequence[int], history: cuts.History
-    ) -> tuple[list[Launch], Work]:
+    def _start(self, request: Request, places: Sequence[int], history: cuts.History) -> Started:
         members = [self._member(request, place) for place in places]
         if members[0].inputs[GRAD].is_sparse:
             if (work := sparse.step_rows(members[0], self._runner, request.send)) is not None:
-                return [], work
+                return Started(work)
             members = [sparse.densified(members[0])]
         return Bundle(members, self._runner, request.send, history).start()
 
@@ -237,32 +236,31 @@ class Plan:
         out of memory happens before anything has changed.
         """
         advancing = self._advance(request)
-        started, histories = dict[int, list[Launch]](), dict[int, cuts.History]()
+        started, histories = dict[int, Started](), dict[int, cuts.History]()
 
         def start(numbers: Sequence[int]) -> Work:
             counting, work = list[Any](), list[Any]()
             for number in numbers:
                 places, groups, launch, *_ = self._units[number]
                 if launch:
-                    launches, first = [launch], launch.start()
+                    unit = Started(launch.start(), [launch])
                 else:
-                    launches, first = self._start(request, places, histories.setdefault(number, {}))
-                    first = [*first, Write(histories.pop, number, None)]
+                    unit = self._start(request, places, histories.setdefault(number, {}))
                 counting += self._counting(request, places)
-                work += first
+                work += *unit.work, Write(histories.pop, number, None)
                 if groups:
-                    work.append(Write(started.__setitem__, number, launches))
+                    work.append(Write(started.__setitem__, number, unit._replace(work=())))
                 else:
-                    work += (item for each in launches for item in each.finish())
+                    work += *(item for each in unit.launches for item in each.finish()), *unit.after
             return counting + work
 
         def finish() -> Work:
             if not started:
                 return advancing
-            units = [(started[n], self._units[n].process_groups) for n in sorted(started)]
-            waiting = [(launch, groups) for launches, groups in units for launch in launches]
-            peaks = [(each.peaks, groups) for each, groups in waiting if hasattr(each, "peaks")]
-            return [*advancing, *shards.agreement(peaks), *(each.finish for each, _ in waiting)]
+            waiting = [(started[n], self._units[n].process_groups) for n in sorted(started)]
+            peaks = [(each.peaks, groups) for unit, groups in waiting for each in unit.launches]
+            rest = (item for unit, _ in waiting for item in unit.rest())
+            return [*advancing, *shards.agreement(peaks), *rest]
 
         torch.autograd.graph.increment_version(request.written)
         alone = [number for number, unit in enumerate(self._units) if not unit.launch]

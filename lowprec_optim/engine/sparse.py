@@ -35,12 +35,12 @@ def step_rows(member: Member, runner: Runner, send: Callable[..., Tensor]) -> Wo
     state = {key: t.clone() if key in scales else t[rows] for key, t in live.items()}
     weight, inputs = param[rows], {**member.inputs, GRAD: grad.values()}
     order = member._replace(param=weight, inputs=inputs, state=state).order(runner)
-    launches, work = launching.start([order], send)
-    launching.run_now(work)
+    started = launching.start([order], send)
+    launching.run_now(started.work)
     for place, fmt in enumerate(layout.rescaled):
         # The other rows may hold the tensor's peak, so these alone must not raise its scale.
-        launches[0].peaks.view(-1)[place].clamp_(min=layout.usual_peak(fmt, live))
-    launching.run_now([], launches)
+        started.launches[0].peaks.view(-1)[place].clamp_(min=fmt.usual_peak(live[fmt.scale_key]))
+    launching.run_now(started.rest())
     if not all(torch.equal(state[key], live[key]) for key in scales):
         return None
     pairs = [(param, weight), *((live[key], state[key]) for key in live if key not in scales)]

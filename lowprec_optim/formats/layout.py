@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import torch
 
 from ..rules.base import Role
-from .base import Extent, Format, Spec, Tensors
+from .base import Extent, Format, Spec
 from .scaled16 import Scaled16
 
 LOW = "weight_low"
@@ -63,8 +63,3 @@ class Layout:
     @cached_property
     def resolutions(self) -> dict[str, float]:
         return {fmt.buffer.name: fmt.resolution for fmt in self.formats}
-
-    @staticmethod
-    def usual_peak(fmt: Scaled16, tensors: Tensors) -> torch.Tensor:
-        """A peak at which a moment keeps its scale."""
-        return fmt.unit(tensors[fmt.scale_key]) * 2.0**13

@@ -70,6 +70,10 @@ class Scaled16(Format):
         # In fp16 a scale of 1 is kept for tensors whose size is not known: see `first_shift`.
         return torch.where(shift == 0, -1, shift) if self.range.short else shift
 
+    def usual_peak(self, scale: Tensor) -> Tensor:
+        """A peak at which a tensor keeps its scale."""
+        return self.unit(scale) * 2.0**_CENTRE
+
     def fit(self, peak: Tensor) -> Tensor:
         """The shift for a tensor that has none yet."""
         return torch.where(peak > 0, self._centred(peak), 0)
