@@ -61,8 +61,8 @@ def split(tensors: Tensors, specs: Mapping[str, Spec]) -> Iterator[Piece]:
     )
     first = next(iter(elements.values()))
     if not numbers:
-        for start, views in pieces.split(*elements.values()):
-            yield Piece(start, scalars | dict(zip(elements, views, strict=True)), specs)
+        for start, parts in pieces.split(*elements.values()):
+            yield Piece(start, scalars | dict(zip(elements, parts, strict=True)), specs)
         return
     if not first.numel():
         return

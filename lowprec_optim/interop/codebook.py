@@ -13,7 +13,7 @@ _PIECE = 2**18
 
 
 def decoded(codes: Source, table: Source, maxima: Source, block: int) -> Source:
-    """The moment in fp32, computed whenever it is read. Each row of `maxima` is of one in a stack."""
+    """The moment in fp32, computed when it is read. For a stack, `maxima` has a row for each."""
     if table.shape != (256,):
         raise CheckpointError(f"{table.key!r} has the shape {list(table.shape)}, not [256].")
     for source in (table, maxima):
