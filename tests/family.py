@@ -185,7 +185,14 @@ CASES = [
                 "d_coef": 3.0,
                 "growth_rate": 1.1,
             },
-            {"lr": 1.0, "d0": 0.01, "betas": (0.0, 0.9), "weight_decay": 0.3, "slice_p": 3},
+            {
+                "lr": 1.0,
+                "d0": 0.01,
+                "d_coef": 9.0,
+                "betas": (0.0, 0.9),
+                "weight_decay": 0.3,
+                "slice_p": 3,
+            },
         ],
     ),
     # Muon works in bf16, so a last fp32 bit can come out as bf16's rounding error, 2^-8.

@@ -118,9 +118,14 @@ def everything(w, g, moments, k):
         torch.max(w, g) - torch.minimum(w, k.c) + w.clamp(-k.c, k.c) + g.clamp_min(0.1) + g.relu(),
         torch.addcmul(w, g, g, value=k.c).addcdiv(g, w * w + 1, value=2).add(g, alpha=k.c).sub(w),
         mask * g + mask.float() - 2 * mask.to(g.dtype) + w.where(mask, g) + g.masked_fill(mask, 3),
+        g * ((g > 0) + (w > 0)) + torch.where((g > 0) * (w > 0), g, w),
         torch.where(g.isfinite(), torch.ones_like(g), torch.zeros_like(g)).mul(w).div(k.c),
     ]
-    return 0.1 * sum(terms) if k.on else w, {"last": w, "zero": torch.zeros_like(g), "g": g}
+    return 0.1 * sum(terms) if k.on else w, {
+        "last": w.detach(),
+        "zero": torch.zeros_like(g),
+        "g": g,
+    }
 
 
 def test_each_operation_does_in_a_kernel_what_it_does_in_torch(target):

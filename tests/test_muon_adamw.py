@@ -69,6 +69,14 @@ def test_a_language_models_tied_head_and_positions_go_to_adamw():
     assert by_muon(lp.MuonAdamW(net)) == {f"transformer.h.0.{layer}.weight" for layer in layers}
 
 
+def test_a_backbone_has_no_head_and_a_convolution_can_be_one():
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in "ab")
+    assert by_muon(lp.MuonAdamW(blocks)) == {"0.0.weight", "1.0.weight"}
+    assert by_muon(lp.MuonAdamW(nn.Sequential(nn.Linear(4, 4), nn.Conv2d(4, 3, 3)))) == {"0.weight"}
+    (only,) = lp.MuonAdamW(nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))).param_groups
+    assert not only["use_muon"]
+
+
 def test_one_scheduler_one_checkpoint_and_one_report(tmp_path):
     opt, resumed = (lp.MuonAdamW(model(), moment_dtype="fp16", backend="torch") for _ in "ab")
     schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=9)

@@ -37,6 +37,8 @@ def test_a_wrappers_entries_come_back(transfer, tmp_path):
         "slow_buffer": torch.rand(3, 3),
         "mask": torch.rand(3, 3) > 0.5,
         "grad_scale": torch.tensor(0.1, dtype=torch.float64),
+        "weight_slow": torch.ones(3, 3),
+        "momentum_scale": 2.0,
         "counter": 7,
         "momentum": 0.1,
         "history": [1.5, torch.ones(2)],

@@ -47,6 +47,14 @@ def test_schedule_free_evaluates_at_the_average_and_trains_on(target, dtype, sto
         assert opt.param_groups[0][key] == pytest.approx(stock.param_groups[0][key])
 
 
+def test_schedule_free_takes_a_new_group_while_it_trains():
+    opt = train(FREE.build(CPU), 1)
+    opt.add_param_group({"params": [p := torch.zeros(3, requires_grad=True)]})
+    p.grad = torch.ones(3)
+    opt.step()
+    assert p.tolist() == pytest.approx([-0.01] * 3)
+
+
 def test_schedule_free_refuses_to_step_in_eval_mode():
     opt = train(FREE.build(CPU), 3)
     opt.eval()

@@ -31,7 +31,12 @@ class Emitter(Protocol):
 
 def _binary(op: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
     def method(self: "Symbol", other: Any) -> Any:
-        if op in _ARITHMETIC and torch.bool in (self.dtype, getattr(other, "dtype", None)):
+        masks = [getattr(x, "dtype", None) for x in (self, other)].count(torch.bool)
+        if masks == 2 and op in ("add", "mul"):  # As in torch.
+            return self | other if op == "add" else self & other
+        if masks == 2 and op == "sub":
+            raise untraceable("subtracting masks")
+        if masks and op in _ARITHMETIC:
             self, other = self.float(), other.float() if isinstance(other, Symbol) else other
         operands = (self, self._like(other))
         if operands[1].dtype != self.dtype:
@@ -95,6 +100,8 @@ class Symbol(Composite):
     def where(self, yes: Any, no: Any) -> Any:
         """Of a condition, `torch.where(self, yes, no)`. Of a value, torch's method."""
         if self.dtype != torch.bool:
+            if getattr(yes, "dtype", None) != torch.bool:
+                raise untraceable("where without a comparison")
             return yes.where(self, no)
         typed = [value.dtype for value in (yes, no) if isinstance(value, Symbol)]
         dtype = typed[0] if typed else torch.float32

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..rules.base import Group
+from ..rules.lion import DECAY_LR
 from ..state.entry import STEP
 from ..state.stamp import STAMP
 from .model import Checkpoint
@@ -29,7 +30,7 @@ class Template:
     """What a state dict held when it was handed out. Holding the objects keeps their ids unique."""
 
     def __init__(self, state_dict: Mapping[str, Any], settings: Iterable[str]) -> None:
-        self._settings = list(settings)
+        self._settings = [key for key in settings if key != DECAY_LR]  # Only ours has it.
         self._floats = list(_floats(state_dict["param_groups"], self._settings))
         states = [state for state in state_dict["state"].values() if isinstance(state, Mapping)]
         marks = [state.get(key) for state in states for key in (STAMP, STEP)]

@@ -48,8 +48,8 @@ class Elementwise(Optimizer):
 
         def function(weight: Tensor, grad: Tensor, moments: Moments, k: Any) -> Update:
             new, kept = update(weight, grad, moments, k)
-            # The weight is overwritten first, so a moment that is the old weight needs a copy.
-            return new, {name: x * 1 if x is weight else x for name, x in kept.items()}
+            # Copied, since a moment may be the old weight, which is overwritten first.
+            return new, {name: x * 1 for name, x in kept.items()}
 
         own = rule_of(update, cls.coefficients)
 

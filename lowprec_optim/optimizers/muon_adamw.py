@@ -13,18 +13,22 @@ from ..state.settings import MomentDtype, stock_defaults
 from .base import Optimizer
 from .muon import check_settings
 
-_HEADS = ("lm_head", "head", "classifier", "score")
+_HEADS = ("lm_head", "head", "classifier", "score", "conv_out")
 _TOP_HEADS = ("fc", "output", "out")  # Deeper in a model, these name hidden layers.
 _NOT_HIDDEN = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
 def _head(model: nn.Module) -> list[Any]:
-    """The output layers: as the model says, else by their names, else the last linear one."""
+    """The output layers: as the model says, else by their names, else the last layer."""
     if (own := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
         return [own]
     modules = list(model.named_modules())
     named = [m for name, m in modules if name.rpartition(".")[2] in _HEADS or name in _TOP_HEADS]
-    return named or [module for _, module in modules if isinstance(module, nn.Linear)][-1:]
+    # A backbone has no head: it ends inside one of a list of blocks.
+    blocks = [block for _, each in modules if isinstance(each, nn.ModuleList) for block in each]
+    repeated = {module for block in blocks for module in block.modules() if module is not block}
+    layers = [m for _, m in modules if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    return named or [layer for layer in layers[-1:] if layer not in repeated]
 
 
 def _split(model: nn.Module) -> list[dict[str, Any]]:
@@ -40,7 +44,7 @@ def _split(model: nn.Module) -> list[dict[str, Any]]:
         group: Any = flattened if param in filters else hidden
         group = group if matrix and param not in excluded and not embeds else rest
         group["params"].append((name, param))
-    return [hidden, rest] + [{**flattened, "flatten": True}] * bool(flattened["params"])
+    return [group for group in (hidden, rest, flattened | {"flatten": True}) if group["params"]]
 
 
 class MuonAdamW(Optimizer):

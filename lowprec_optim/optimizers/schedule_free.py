@@ -1,5 +1,7 @@
 """Schedule-Free AdamW."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -54,6 +56,10 @@ class AdamWScheduleFree(Optimizer):
         }
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        param_group["train_mode"] = self.param_groups[0]["train_mode"]
 
     def _check_group(self, group: Group) -> None:
         check_betas(group["betas"], 2)

@@ -51,11 +51,13 @@ def size_of_s(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
 
 def prodigy(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     g = _gradient(w, g, k)
-    m = k.d * g
-    v = k.beta2 * moments["moment2"] + k.rest2 * m * m
+    scaled = k.d * g
+    v = k.beta2 * moments["moment2"] + k.rest2 * scaled * scaled
     new = {"moment2": v, "s": _s(g, moments, k), "p0": moments["p0"]}
     if "moment1" in moments:
-        m = new["moment1"] = k.beta1 * moments["moment1"] + k.rest1 * m
+        m = new["moment1"] = k.beta1 * moments["moment1"] + k.rest1 * scaled
+    else:
+        m = k.next_d * g
     return descended(w, k.rate * m / (v.sqrt() + k.eps), k.decay), new
 
 
@@ -82,6 +84,7 @@ def rule(group: Group, progress: Progress | None = None) -> Rule:
         "gain": growth * rate,
         "s_gain": growth * (d if group["safeguard_warmup"] and lr else rate),
         "rate": rate,
+        "next_d": upcoming.get("d", d),
         "eps": upcoming.get("d", d) * group["eps"],
         "weight_decay": decay,
         "decay": rate * decay if upcoming and not coupled else 0.0,

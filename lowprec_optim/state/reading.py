@@ -43,10 +43,12 @@ def check_spelling(name: str, keys: Iterable[object], algorithm: Algorithm) -> N
     if not (unknown := set(keys) - known_keys(algorithm)):
         return
     ours = [key for key in own_keys(algorithm) if len(key) > 6]
-    stems = ("moment1_", "moment2_")
     for key in map(str, unknown):
-        if key.lower().startswith(stems) or difflib.get_close_matches(key.lower(), ours, 1, 0.85):
-            nearest = difflib.get_close_matches(key.lower(), ours, 1, 0)[0]
+        text = key.lower()
+        nearest = difflib.get_close_matches(text, ours, 1, 0)[0]
+        # Words such as `weight_slow` or `momentum_scale` are near ours too, but have no digit.
+        numbered = any(map(str.isdigit, text)) and difflib.get_close_matches(text, ours, 1, 0.85)
+        if numbered or text.startswith(("moment1_", "moment2_")) or sorted(text) == sorted(nearest):
             raise CheckpointError(
                 f"The state of {name!r} has {key!r}, which is unknown to {algorithm.name}. Is it "
                 f"{nearest!r}, misspelt? A wrapper's key must differ more from ours."

@@ -1,6 +1,7 @@
 """An optimizer's groups and state, as the rest of the library reaches them."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from . import building, reading, variance
 from .entry import STEP, Entry, Moment, Source, State
 from .naming import Naming
 from .stamp import STAMP, Stamp
-from .view import LiveState, Owner
+from .view import LiveState, Owner, view_keys
 
 
 @dataclass
@@ -134,12 +135,16 @@ class Store:
     def installing(self, param: Tensor, group: Group, contents: State) -> list[Write]:
         """The writes that give a parameter a new state, in its old dict where that can be."""
         old, known = self.state.get(param, {}), reading.known_keys(self.algorithm_of(group))
-        for key, value in self._live(param, group).plain().items():
-            if key in known and memory.is_shared(value) and contents.get(key) is not value:
+        plain = self._live(param, group).plain()
+        shared = [k for k, v in plain.items() if memory.is_shared(v) and contents.get(k) is not v]
+        for key in [key for key in shared if key in known][-1:]:
+            problem = f"{key!r} of {self.name(param)!r} is in shared memory, but its new encoding"
+            if key in view_keys(self.algorithm_of(group)):
                 raise RuntimeError(
-                    f"{key!r} of {self.name(param)!r} is in shared memory, and encoding it would "
-                    "make it private to this process. For A3C or Hogwild, use torch's optimizer."
+                    f"{problem} would be private. For A3C or Hogwild, use torch's optimizer."
                 )
+            # Merely sending a state dict to another process puts our own tensors there.
+            warnings.warn(f"{problem} is private to this process.", stacklevel=2)
         state = old if isinstance(old, LiveState) else LiveState()
         writes = state.replacing(contents, self.owner(param, group))
         return [*writes, Write(self.state.__setitem__, param, state)]

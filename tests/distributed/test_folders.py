@@ -185,7 +185,8 @@ def test_a_partial_load_of_torchs_checkpoint_raises(
     stock = getattr(pytest.importorskip(case.stock), name)(model.parameters(), **case.options)
     options = {"flatten_optimizer_state_dict": flatten}
     save_folder(model, fit(model, stock, saved_steps), tmp_path, **options)
-    new = case.cls(new_model.parameters(), moment_dtype="fp16", backend="torch", **case.options)
+    own = case.options | ({"decoupled_weight_decay": True} if name == "Lion" else {})
+    new = case.cls(new_model.parameters(), moment_dtype="fp16", backend="torch", **own)
     fit(new_model, new, own_steps)
     with pytest.raises(lp.CheckpointError, match=r"partial load.*convert"):
         load_folder(new_model, new, tmp_path, partial=True, **options)

@@ -119,6 +119,7 @@ def test_changing_format_and_watching_on_shards():
     (_, opt), (_, single) = pair(sharded, 2, moment_dtype="fp32"), pair(plain)
     for moment_dtype in ("int8", "fp16", "int8"):
         single.param_groups[0]["moment_dtype"] = opt.param_groups[0]["moment_dtype"] = moment_dtype
+        opt.load_state_dict(opt.state_dict())
         single.load_state_dict({**opt.state_dict(), "state": dict(enumerate(state(opt)))})
         assert blocked(opt) == [moment_dtype == "int8", False] * 3
         assert_identical(moments(opt), moments(single))
