@@ -14,7 +14,7 @@ ON_ANY_TARGET := $(patsubst %,tests/test_%.py,codec numerics scales weights)
 # What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
 NOT_ON_OLDEST := xla distributed \
 	$(patsubst %,test_%.py,cli examples frameworks hf history launcher notebooks report*)
-# Each value of a test's parameters, but not each combination. `SAMPLE=` runs them all.
+# A few cases of each test. `SAMPLE=` runs them all.
 SAMPLE ?= --sample
 
 .PHONY: demo demo-xla test test-triton test-xla test-oldest test-peers lint test-wheel test-pins

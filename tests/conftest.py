@@ -1,4 +1,5 @@
 import os
+import zlib
 from collections import Counter, defaultdict
 
 import pytest
@@ -30,7 +31,6 @@ SLOW_TO_INTERPRET = {
     "test_fp16_moments_move_the_weights_alike": 1,
     "test_gradients_as_wide_as_an_embedding_tables": 0,
     "test_idle_elements_stay_finite_without_eps": 0,
-    "test_resume_is_exact": 3,
     "test_small_weight_decay_neither_stalls_nor_races": 0,
     "test_torchs_own_valid_inputs": 1,
 }
@@ -40,16 +40,23 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample",
         action="store_true",
-        help="run each test with every value of each parameter, but not with every combination",
+        help="run only a few cases of each test",
     )
 
 
 def sample(items):
-    """A few cases of one test that have, between them, every value of each parameter."""
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    limit = SLOW_TO_INTERPRET.get(items[0].originalname) if interpreted else None
+    """Three cases of one test, as different as can be. Each test begins at another case.
+
+    A test that backends or devices agree gets every value of each parameter.
+    """
+    name = items[0].originalname
+    limit = None if "agree" in name and "replicas" not in name else 3
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        limit = SLOW_TO_INTERPRET.get(name, limit)
+    first = zlib.crc32(name.encode()) % len(items)
+    items = items[first:] + items[:first]
     values = {
-        item: [(name, id(value)) for name, value in item.callspec.params.items()] for item in items
+        item: [(key, id(value)) for key, value in item.callspec.params.items()] for item in items
     }
     uses, chosen = Counter(), []
     while True:
