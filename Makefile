@@ -13,7 +13,8 @@ PYTEST := -m pytest -q -n 2
 ON_ANY_TARGET := $(patsubst %,tests/test_%.py,codec numerics scales weights)
 # What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
 NOT_ON_OLDEST := xla distributed \
-	$(patsubst %,test_%.py,cli examples frameworks hf history launcher notebooks report*)
+	$(patsubst %,test_%.py,cli examples frameworks hf history launcher notebooks report*) \
+	$(patsubst %,test_%.py,backward_neighbours callbacks stand_ins)
 # A few cases of each test. `SAMPLE=` runs them all.
 SAMPLE ?= --sample
 

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils.clip_grad import clip_grad_norm_  # torch_xla replaces the shorter name.
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec_optim as lp

@@ -72,6 +72,8 @@ def offloaded():
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if torch.__version__ < "2.10":
+        pytest.skip("this torch's DTensor cannot work on a meta mesh")
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     meta = TensorMeta(torch.Size((64, 128)), (128, 1), torch.float32)
     spec = DTensorSpec(DeviceMesh("meta", [0, 1]), (Shard(0),), meta)

@@ -183,7 +183,8 @@ def test_checkpoints_move_between_cpu_and_xla(case, tmp_path):
         second.load_state_dict(torch.load(tmp_path / "f.pt", weights_only=True))
         for opt in (first, second):
             assert_same(opt, source, ("state", "groups"))
-            assert opt.state[params_of(opt)[0]]["moment1"].device.type == there.device
+            buffers = [t for t in opt.state[params_of(opt)[0]].values() if t.ndim]
+            assert {buffer.device.type for buffer in buffers} == {there.device}
 
 
 @every_optimizer
