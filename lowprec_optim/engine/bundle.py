@@ -5,6 +5,7 @@ collectives. A parameter that no cached launch can take is a bundle of one.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -92,6 +93,24 @@ class _Part:
         return whole
 
 
+class Workspace:
+    """Memory that one round of previews after another writes to. On a CPU, getting new pages for
+    each would take longer than computing them.
+    """
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.float32, device="cpu")
+
+    def instead_of(self, outs: dict[int, Tensor]) -> dict[int, Tensor]:
+        if not all(out.is_cpu and out.dtype == torch.float32 for out in outs.values()):
+            return outs
+        *starts, size = accumulate((out.numel() for out in outs.values()), initial=0)
+        if size > len(self._memory):
+            self._memory = self._memory.new_empty(size)
+        pairs = zip(outs.items(), starts, strict=True)
+        return {i: self._memory.as_strided(out.shape, out.stride(), at) for (i, out), at in pairs}
+
+
 class Bundle:
     def __init__(
         self,
@@ -99,7 +118,9 @@ class Bundle:
         runner: Runner,
         send: Callable[..., Tensor],
         history: cuts.History,
+        workspace: Workspace | None = None,
     ) -> None:
+        self._workspace = workspace
         self._members, self._runner, self._send = members, runner, send
         self._collectives = cuts.Collectives(history)
 
@@ -109,6 +130,7 @@ class Bundle:
 
     def _previews(self, asked: dict[int, Preview]) -> dict[int, Tensor]:
         outs, orders = {index: self._parts[index].scratch() for index in asked}, []
+        outs = self._workspace.instead_of(outs) if self._workspace else outs
         for index, (rule, inputs) in asked.items():
             member = self._members[index]
             member = member._replace(rule=rule, inputs={**member.inputs, **inputs})

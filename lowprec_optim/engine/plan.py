@@ -30,7 +30,7 @@ from ..state.stamp import STAMP, TEMPLATE_BIT
 from ..tensors import cuts, memory, shards
 from ..transaction import Transaction, Work, Write
 from . import sparse
-from .bundle import Bundle, bundles
+from .bundle import Bundle, Workspace, bundles
 from .launching import Started
 from .member import Member, Order, Route, check_tensors
 from .request import Request
@@ -211,8 +211,10 @@ class Plan:
         if algorithm.survey:
             members = {place: self._member(request, place) for place in range(len(request.params))}
             found: list[tuple[str, Tensor]] = []
+            workspace = Workspace()
             for places in bundles(members):
-                bundle = Bundle([members[p] for p in places], self._runner, request.send, {})
+                some = [members[place] for place in places]
+                bundle = Bundle(some, self._runner, request.send, {}, workspace)
                 found += (pair for each in bundle.run(algorithm.survey) for pair in each.items())
             for (key, _), number in zip(found, memory.fetch([t for _, t in found]), strict=True):
                 sums[key] += number

@@ -129,7 +129,8 @@ class Algorithm:
     implied: Group = field(default_factory=dict)
     """Settings that the checkpoints of other libraries and older versions may lack."""
     survey: Callable[[Whole], Stage] | None = None
-    """A stage over all parameters before any steps. Its 0-dim results are summed by name."""
+    """A stage over all parameters before any steps. Its 0-dim results are summed by name. What it
+    previews lasts only until it yields again."""
     advance: Callable[[Sequence[Group], Mapping[str, float]], list[Group]] | None = None
     """The settings that change in each group with a step, given the groups and those sums."""
     rows_alone: Callable[[Group], bool] | None = None
