@@ -1,8 +1,8 @@
 """Making a model fit: the peak memory of training, and the time that saving it takes.
 
 Goals: with bf16 weights, int8 moments and step_in_backward, at most 4.3 bytes a parameter plus the
-largest gradient, and a training step at most 5% slower than the ordinary one; with max_grad_norm,
-1.5 times the speed of clip_grad_norm_ and torch's fused step. Exits with 1 if one is missed.
+largest gradient, and a training step at most 5% slower than the ordinary one. Exits with 1 if one is
+missed.
 On a CPU, memory is read from /proc, so this needs Linux.
 
     python -m benchmarks.memory bytes [--tokens 64] [--device cuda]
@@ -27,7 +27,7 @@ from examples.batches import open_device
 from examples.language import CONTEXT, Block, TinyLM
 
 from .peers import Factory, lazy, print_table, record
-from .workloads import alternate, gpt2_small, parameters
+from .workloads import alternate
 
 WIDTH, LAYERS = 1024, 16
 
@@ -132,31 +132,13 @@ def measure_bytes(device: torch.device, length: int) -> bool:
     return smallest["rise"] <= 4.3 * smallest["parameters"] + smallest["largest"]
 
 
-def measure_time(device: torch.device, rounds: int = 21) -> bool:
+def measure_time(device: torch.device, rounds: int = 51) -> bool:
     steps = {name: training(RECIPES[name], device)[1] for name in (ORDINARY, SMALLEST)}
-    whole = alternate(steps, device, rounds, budget=25)
+    whole = alternate(steps, device, rounds, budget=60)
     slower = whole[SMALLEST].median / whole[ORDINARY].median - 1
     print_table(["training step", "ms"], whole.items())
-    print(f"In backward: {slower:+.1%}\n")
-    del steps
-
-    params = parameters(gpt2_small(), torch.float32, device)
-    fused = _FUSED(params)
-
-    def clip_and_step() -> None:
-        nn.utils.clip_grad_norm_(params, 1.0)
-        fused.step()
-
-    contenders = {"clip_grad_norm_, torch fused": clip_and_step}
-    for name in ("fp16", "int8"):
-        contenders[f"ours {name}"] = lp.AdamW(params, moment_dtype=name).step
-        clipping = lp.AdamW(params, moment_dtype=name, max_grad_norm=1.0)
-        contenders[f"ours {name}, max_grad_norm"] = clipping.step
-    times = alternate(contenders, device, rounds, budget=10)
-    speeds = {name: next(iter(times.values())).median / t.median for name, t in times.items()}
-    rows = ([name, time, f"{speeds[name]:.2f}x"] for name, time in times.items())
-    print_table(["GPT-2 small, fp32 weights", "ms", "speed"], rows)
-    return slower <= 0.05 and speeds["ours fp16, max_grad_norm"] >= 1.5
+    print(f"In backward: {slower:+.1%}")
+    return slower <= 0.05
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ SLOW_TO_INTERPRET = {
     "test_gradients_as_wide_as_an_embedding_tables": 0,
     "test_idle_elements_stay_finite_without_eps": 0,
     "test_small_weight_decay_neither_stalls_nor_races": 0,
+    "test_so_it_does_on_bf16_weights": 1,
     "test_torchs_own_valid_inputs": 1,
 }
 

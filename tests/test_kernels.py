@@ -237,6 +237,7 @@ def test_slices_that_share_memory_both_step(eager):
     assert memory[0].tolist() == [-2, -2, 0, 0]
 
 
+@pytest.mark.long
 def test_more_than_2_to_the_31_elements():
     """The gradient is untouched zero pages but for its ends, so this takes 8 GB."""
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 16 * 2**30:
