@@ -1,9 +1,8 @@
 """Making a model fit: the peak memory of training, and the time that saving it takes.
 
 Goals: with bf16 weights, int8 moments and step_in_backward, at most 4.3 bytes a parameter plus the
-largest gradient, and a training step at most 5% slower than the ordinary one. Exits with 1 if one is
-missed.
-On a CPU, memory is read from /proc, so this needs Linux.
+largest gradient, and a training step at most 5% slower than the ordinary one. Exits with 1 if
+one is missed. On a CPU, memory is read from /proc, so this needs Linux.
 
     python -m benchmarks.memory bytes [--tokens 64] [--device cuda]
     python -m benchmarks.memory time [--device cuda]
