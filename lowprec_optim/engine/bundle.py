@@ -35,7 +35,9 @@ def bundles(members: Mapping[int, Member]) -> Iterator[list[int]]:
     for places in kinds.values():
         first, bundle, size = members[places[0]].param, list[int](), 0
         groups = shards.process_groups(first)
-        limit = 2**22 if first.is_cpu and not groups else 2**25
+        # A CPU has no launches to save, and gets new pages for temporaries that are large.
+        on_cpu = 2**22 if members[places[0]].algorithm.stacks else 2**19
+        limit = on_cpu if first.is_cpu and not groups else 2**25
         for group in groups:
             limit *= group.size()
         for place in places:

@@ -133,6 +133,8 @@ class Algorithm:
     previews lasts only until it yields again."""
     advance: Callable[[Sequence[Group], Mapping[str, float]], list[Group]] | None = None
     """The settings that change in each group with a step, given the groups and those sums."""
+    stacks: bool = False
+    """Whether its stage works on stacks of tensors, which are faster than one at a time."""
     rows_alone: Callable[[Group], bool] | None = None
     """If it takes sparse gradients: whether rows with no gradient stay as they are."""
     declaration: str | None = None

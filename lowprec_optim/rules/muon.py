@@ -75,4 +75,5 @@ ALGORITHM = Algorithm(
     rule=rule,
     markers=frozenset({"ns_steps", "ns_coefficients"}),
     whole=whole,
+    stacks=True,
 )
