@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..backends.program import WEIGHT
 from ..formats import dither, piecewise, weights
 from ..formats.base import Format, Spec, compute_dtype
 from ..formats.layout import LOW
@@ -16,11 +17,9 @@ from ..state.store import Store
 from ..tensors import memory, shards
 from ..transaction import Transaction, Work, Write, commit
 
-_WEIGHT = "weight"
-
 
 def _moved(piece: Piece, fmt: Format, share: float) -> Work:
-    weight, low = piece.views[_WEIGHT], piece.views.get(LOW)
+    weight, low = piece.views[WEIGHT], piece.views.get(LOW)
     master = weights.widen(memory.readable(weight), low)
     master = master.lerp(fmt.decode(piece.views, compute_dtype(weight.dtype)), share)
     nearest = torch.full((), dither.NEAREST, dtype=torch.int32, device=weight.device)
@@ -32,12 +31,11 @@ def _pieces(store: Store, param: Tensor, group: Group, name: str) -> tuple[Forma
     buffers = tuple(buffer for buffer in store.algorithm_of(group).buffers if buffer.name == name)
     layout = layout_of(buffers, Options.of(group), param)
     tensors = {key: shards.local(store.state[param][key]) for key in layout.tensors}
-    tensors[_WEIGHT] = weight = shards.local(param)
-    specs = {_WEIGHT: Spec(param.dtype), **layout.tensors}
-    whole = [Piece(0, tensors, specs)]
-    return layout.formats[0], list(piecewise.split(tensors, specs)) if memory.addressable(
-        weight
-    ) else whole
+    tensors[WEIGHT] = weight = shards.local(param)
+    specs = {WEIGHT: Spec(param.dtype), **layout.tensors}
+    if not memory.addressable(weight):
+        return layout.formats[0], [Piece(0, tensors, specs)]
+    return layout.formats[0], list(piecewise.split(tensors, specs))
 
 
 @torch.no_grad()

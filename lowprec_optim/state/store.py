@@ -137,7 +137,8 @@ class Store:
         old, known = self.state.get(param, {}), reading.known_keys(self.algorithm_of(group))
         plain = self._live(param, group).plain()
         shared = [k for k, v in plain.items() if memory.is_shared(v) and contents.get(k) is not v]
-        for key in [key for key in shared if key in known][-1:]:
+        if ours := [key for key in shared if key in known]:
+            key = ours[-1]
             problem = f"{key!r} of {self.name(param)!r} is in shared memory, but its new encoding"
             if key in view_keys(self.algorithm_of(group)):
                 raise RuntimeError(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...backends import program as programs
@@ -17,6 +16,7 @@ from ...formats.base import GRAD, Spec
 from ...formats.layout import Layout
 from ...rules.base import Rule, Update
 from ...tensors import shards
+from ...tensors.cuts import Collectives
 from .track import Arrays, Setting, Track
 
 _HOST = torch.device("cpu")
@@ -94,8 +94,6 @@ class Cohort:
         squares = torch.where(finite, squares.nan_to_num(torch.inf, torch.inf), 0.0)
         squares *= torch.from_numpy(np.concatenate([track.shares for track in self._tracks]))
         sums = squares.new_zeros(len(layouts), len(self._tracks)).index_add_(1, owners, squares)
-        for group in self._groups:
-            sums = sums.to(shards.device_for(group, _HOST))
-            dist.all_reduce(sums, group=group)
+        (sums,) = Collectives({}).sums([sums], self._groups)
         for track, column in zip(self._tracks, sums.T.tolist(), strict=True):
             track.add_squares(dict(zip(layouts, column, strict=True)))
