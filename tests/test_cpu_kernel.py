@@ -1,12 +1,13 @@
 """The CPU kernel's own paths, against each other and against tensor operations."""
 
 import functools
+from typing import ClassVar
 
 import pytest
 import torch
 
 import lowprec_optim as lp
-from lowprec_optim.backends.cpu import compiler, launch, processor
+from lowprec_optim.backends.cpu import chunk, compiler, flat, launch, processor
 
 from .helpers import Target, assert_same, error, moments, params_of, randn, run_python, step, train
 
@@ -57,24 +58,44 @@ def test_every_kind_of_processor_gives_the_same_bits(moment_dtype, monkeypatch):
         assert launch.compiled.cache_info().misses == 1
 
 
-def test_tiles_with_and_without_subnormals_round_as_tensor_operations_do():
+class Copying(lp.Elementwise):
+    """Moments that every backend computes exactly, so that only their rounding can differ."""
+
+    buffers: ClassVar = {"m": "mean", "v": "squares"}
+
+    @staticmethod
+    def coefficients(group, step):
+        return {}
+
+    @staticmethod
+    def update(w, g, moments, k):
+        return w + 0, {"m": g, "v": g.abs()}
+
+
+@pytest.mark.parametrize("size", [1e-34, 1e-30, 1, 1e30])
+def test_tiles_with_and_without_subnormals_round_as_tensor_operations_do(size):
     """Lone such tiles take a second loop, and those that follow one are rounded in full at once."""
-    size = 40 * 2048 + 5
+    count = (2 * flat._WARY_TILES + 16) * chunk.TILE + 21
+    options = {"defaults": {}, "moment_dtype": "fp16", "second_moment": "linear"}
     runs = [
-        Target(backend, "cpu").build(lp.SGD, [torch.zeros(size)], momentum=0.5, moment_dtype="fp16")
-        for backend in ("numba", "torch")
+        Target(b, "cpu").build(Copying, [torch.zeros(count)], **options) for b in ("numba", "torch")
     ]
-    for number in range(4):
-        (grad,) = randn([(size,)], number)
+    for number in range(3):
+        (grad,) = randn([(count,)], number)
         grad = grad.sign() + grad / 16  # The peak stays in its band, so no tile is rounded twice.
-        for tile in (1, 2, 3, 9, 15, 16, 18, 30, 39):
-            grad[tile * 2048 :][:100] *= torch.logspace(-14, -6, 100)
+        for tile in (1, 2, 3, 9, flat._WARY_TILES + 4, flat._WARY_TILES + 6, -1):
+            grad[tile * chunk.TILE :][:2048] *= torch.logspace(-30, -6, 2048)
+        if number:  # Just below the first normal number, to which the dither can carry.
+            below = 2.0**-14 / size / float(runs[1].state[params_of(runs[1])[0]]["m_scale"])
+            grad[7 * chunk.TILE :][:2048] = below * torch.linspace(0.998, 1, 2048)
+        grad[5 * chunk.TILE : 6 * chunk.TILE + 9] *= 0
         for opt in runs:
-            step(opt, [grad])
+            step(opt, [grad * size])
         if number == 0:  # Until there is a scale, each tile takes its own.
             runs[0].load_state_dict(runs[1].state_dict())
-    ours, expected = (opt.state[params_of(opt)[0]]["moment1"] for opt in runs)
-    assert torch.equal(ours.view(torch.int16), expected.view(torch.int16))  # Signed zeros too.
+    ours, expected = (opt.state[params_of(opt)[0]] for opt in runs)
+    for key in (key for key, tensor in ours.items() if tensor.ndim):  # Signed zeros too.
+        assert torch.equal(ours[key].view(torch.int16), expected[key].view(torch.int16)), key
 
 
 ROWS = [(130, 32), (90, 47), (50, 100), (40, 129), (50, 768), (2, 50257), (40, 3, 7, 7), (4099,)]

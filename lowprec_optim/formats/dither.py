@@ -82,9 +82,14 @@ def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:
     return to_bits(value) + noise
 
 
+def cut_off(bits: Tensor, count: int) -> Tensor:
+    """The fp32 value of some bits, without their last `count`."""
+    return from_bits(bits & -(2**count))
+
+
 def drop_bits(value: Tensor, phase: Tensor, count: int) -> Tensor:
     """Clear the last `count` bits, rounding the size up in proportion to what they held."""
-    return from_bits(nudge(value, phase, count) & -(2**count))
+    return cut_off(nudge(value, phase, count), count)
 
 
 def round_normal(value: Tensor, phase: Tensor, dtype: torch.dtype) -> Tensor:

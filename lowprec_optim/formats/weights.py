@@ -34,7 +34,8 @@ def narrow(
     most = torch.finfo(dtype).max
     if dtype == torch.bfloat16 and low_dtype is None:
         # Cheaper than bounding: cut off with no dither, the largest values, inf and NaN are safe.
-        return dither.round_normal(master, torch.where(master.abs() < most, phase, 0), dtype), None
+        bits = torch.where(master.abs() < most, dither.nudge(master, phase, 16), to_bits(master))
+        return dither.cut_off(bits, 16).to(dtype), None
     master = dither.bound(master, most)
     if low_dtype is None:
         return dither.round_to(master, phase, dtype), None

@@ -1,5 +1,6 @@
 """One thread's share of the work, a run of tiles in one tensor: where everything is in memory."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -15,7 +16,7 @@ from ...formats.blocks import BLOCK
 from ...formats.scaled16 import Scaled16
 from .. import table
 from ..program import Program
-from .emitter import FIRST, I32, I64, LLVMEmitter, Span, integers
+from .emitter import FIRST, I8, I32, I64, LLVMEmitter, Span, integers
 
 LANES = 16
 TILE = 2048
@@ -60,12 +61,21 @@ class Chunk:
         }
         place = self.b.sub(number, self._integer(task[Task.FIRST_CHUNKS], self._job))
         self.is_first = self.b.icmp_signed("==", place, I64(0))
-        self._start = self.b.mul(place, I64(CHUNK))
+        self._start, self._origin = self.b.mul(place, I64(CHUNK)), I64(0)
         width = dither.STREAMS + len(program.form.coefficients)
         places = (self._at(self.row[table.SETTING], width, i) for i in range(width))
         setting = [emitter.load(task[Task.SETTINGS], Span(place), torch.int32) for place in places]
         self.offsets = setting[: dither.STREAMS]
         self.coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
+
+    def from_element(self, start: ir.Value) -> "Chunk":
+        """The same, but that elements are counted from `start`."""
+        moved, b = copy.copy(self), self.b
+        moved.row, moved._origin = dict(self.row), start
+        for key in self.program.keys(Extent.ELEMENT):
+            skipped = b.mul(start, I64(self.program.tensors[key].dtype.itemsize))
+            moved.row[key] = b.inttoptr(b.add(self.row[key], skipped), I8.as_pointer())
+        return moved
 
     def load(self, key: str, span: Span) -> Any:
         return self.e.load(self.row[key], span, self.program.tensors[key].dtype)
@@ -73,7 +83,7 @@ class Chunk:
     def store(self, key: str, span: Span, value: Any) -> None:
         self.e.store(self.row[key], span, value)
 
-    def stream(self, key: str, span: Span, ahead: int = 512) -> Any:
+    def stream(self, key: str, span: Span, ahead: int = 1024) -> Any:
         """Load, and prefetch what lies `ahead`."""
         dtype = self.program.tensors[key].dtype
         for line in range(0, span.lanes, 64 // dtype.itemsize):
@@ -91,7 +101,8 @@ class Chunk:
         return dither.walk(self.e.symbol(integers(range(lanes)), torch.int32))
 
     def phase(self, stream: int, span: Span) -> Any:
-        return self.walk(span.index) + (self.across(span.lanes) + self.offsets[stream])
+        first = self.walk(self.b.add(self._origin, span.index))
+        return first + (self.across(span.lanes) + self.offsets[stream])
 
     @contextmanager
     def tiles(self) -> Iterator[Tile]:

@@ -8,6 +8,7 @@ The loop also guesses that all stored values are normal numbers, which are quick
 a recent tile had others. The result is the same either way.
 """
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -16,19 +17,22 @@ from llvmlite import ir
 
 from ...formats import dither
 from ...formats.base import Extent, Ops
-from ...formats.bits import SIGN, finite_size, from_bits, power, to_bits, wrap
+from ...formats.bits import SIGN, finite_size, power, to_bits, wrap
 from ...formats.scaled16 import Scaled16
 from .chunk import LANES, TILE, Chunk, Tile
-from .emitter import FIRST, Span
+from .emitter import FIRST, I64, Span
 from .extreme import Extreme
 from .pipeline import Pipeline
 
-_WARY_TILES = 4
+_WARY_TILES = 32
 """How many tiles are rounded in full after one that needed it."""
 
 
 class _Guess(NamedTuple):
     factor: Any
+    floor: Any
+    normal: Any
+    """The format's least size and its least normal one, before they are multiplied by `factor`."""
     kept: ir.Value
     largest: Extreme
     smallest: Extreme
@@ -36,7 +40,8 @@ class _Guess(NamedTuple):
 
 class FlatTile:
     def __init__(self, chunk: Chunk, tile: Tile, firsts: dict[Scaled16, Any]) -> None:
-        self._chunk, self._start, self._stop, self._firsts = chunk, tile.start, tile.stop, firsts
+        self._chunk, self._firsts = chunk.from_element(tile.start), firsts
+        self._count, self._hopeful = chunk.b.sub(tile.stop, tile.start), False
         self._e, self._loop = chunk.e, Pipeline(chunk.e, TILE)
         self._phases = [self._phase(stream) for stream in range(dither.STREAMS)]
         self._countdown = self._e.allocate(1, zeroed=True)
@@ -47,7 +52,7 @@ class FlatTile:
         """A vector that moves on each time it is read. Only the loop's last stage reads it."""
         e, whole = self._e, Span(FIRST.index, LANES)
         cell = e.allocate(LANES)
-        e.store(cell, whole, self._chunk.phase(stream, Span(self._start, LANES)))
+        e.store(cell, whole, self._chunk.phase(stream, whole))
 
         def read(span: Span) -> Any:
             phase = e.load(cell, whole, torch.int32)
@@ -75,74 +80,75 @@ class FlatTile:
                 loop.output(partial(chunk.store, key), result)
         for fmt, first in self._firsts.items():
             kept = loop.keep(values[fmt.key])
-            self._guesses[fmt] = _Guess(power(first), kept, Extreme(e), Extreme(e, smallest=True))
+            floor, normal = (power(-first) * size for size in (fmt.range.floor, fmt.range.normal))
+            extremes = Extreme(e), Extreme(e, smallest=True)
+            self._guesses[fmt] = _Guess(power(first), floor, normal, kept, *extremes)
         if self._guesses:
             moments = (values[fmt.key] for fmt in self._guesses)
             loop.output(self._store, self.phase(dither.MOMENT_STREAM), *moments)
-        loop.run(self._start, self._stop, LANES)
+        loop.run(self._count, LANES, self._branches() if self._guesses else [None])
         e.store(self._countdown, FIRST, (self._wary - 1).clamp(min=0))
         return {fmt: self._correct(fmt, guess) for fmt, guess in self._guesses.items()}
 
+    def _branches(self) -> Iterator[None]:
+        """The places of the main loop: one that hopes for normal numbers, and one that does not."""
+        with self._chunk.b.if_else((self._wary == 0).handle) as branches:
+            for self._hopeful, branch in zip((True, False), branches, strict=True):
+                with branch:
+                    yield
+
     def _store(self, span: Span, phase: Any, *values: Any) -> None:
         """Store the moments at the first shift, and find their extremes."""
-        chunk = self._chunk
-        moments = list(zip(self._guesses.items(), values, strict=True))
-        for (fmt, guess), value in moments:
+        rounded = self._round_normal if self._hopeful else self._round_any
+        for (fmt, guess), value in zip(self._guesses.items(), values, strict=True):
             size = value if fmt.buffer.squared else value.abs()
             guess.largest.add(span, size)
-            guess.smallest.add(span, size)
-        with chunk.b.if_else((self._wary > 0).handle) as (wary, hopeful):
-            for branch, rounded in ((wary, self._round_any), (hopeful, self._round_normal)):
-                with branch:
-                    for (fmt, guess), value in moments:
-                        chunk.store(fmt.key, span, rounded(fmt, value, guess.factor, phase))
+            if self._hopeful:
+                guess.smallest.add(span, size)
+            self._chunk.store(fmt.key, span, rounded(fmt, value, guess, phase))
 
-    def _round_normal(self, fmt: Scaled16, value: Any, factor: Any, phase: Any) -> Any:
+    def _round_normal(self, fmt: Scaled16, value: Any, guess: _Guess, phase: Any) -> Any:
+        scaled = value * guess.factor
         if not self._e.can_truncate(fmt.dtype):
-            return dither.round_normal(value * factor, phase, fmt.dtype)
-        return self._e.truncate(dither.nudge(value * factor, phase, dither.DROPPED[fmt.dtype]))
+            return dither.round_normal(scaled, phase, fmt.dtype)
+        return self._e.truncate(dither.nudge(scaled, phase, dither.DROPPED[fmt.dtype]))
 
-    def _round_any(self, fmt: Scaled16, value: Any, factor: Any, phase: Any) -> Any:
+    def _round_any(self, fmt: Scaled16, value: Any, guess: _Guess, phase: Any) -> Any:
         """The bits of `fmt.round` for finite values, in fewer instructions."""
         if not self._e.can_truncate(fmt.dtype):
             return fmt.round(value, self._firsts[fmt], phase)
-        floor, normal, _ = fmt.range
         if fmt.buffer.squared:
-            size = torch.where(value > 0, (value * factor).clamp(min=floor), value * factor)
+            size = torch.where(value > 0, value.clamp(min=guess.floor), value)
         else:
-            size = value.abs() * factor
-        lift = torch.where(size < normal, normal, 0.0)
-        bits = to_bits(
-            from_bits(dither.nudge(size + lift, phase, dither.DROPPED[fmt.dtype])) - lift
-        )
+            size = value.abs()
+        lift = torch.where(size < guess.normal, fmt.range.normal, 0.0)
+        lifted = self._e.multiply_add(size, guess.factor, lift)
+        bits = to_bits(dither.drop_bits(lifted, phase, dither.DROPPED[fmt.dtype]) - lift)
         return self._e.truncate(bits if fmt.buffer.squared else bits | to_bits(value) & SIGN)
 
     def _correct(self, fmt: Scaled16, guess: _Guess) -> tuple[Any, Any]:
         chunk, e, first = self._chunk, self._e, self._firsts[fmt]
-        _, kept, largest, smallest = guess
-
-        def within(span: Span) -> Span:
-            return Span(chunk.b.sub(span.index, self._start), span.lanes)
+        *_, kept, largest, smallest = guess
 
         def bound(span: Span) -> None:
-            value = fmt.bounded(e.load(kept, within(span), torch.float32))
-            e.store(kept, within(span), value)
+            value = fmt.bounded(e.load(kept, span, torch.float32))
+            e.store(kept, span, value)
             largest.add(span, finite_size(value))
 
         def encode(span: Span) -> None:
-            value = e.load(kept, within(span), torch.float32)
+            value = e.load(kept, span, torch.float32)
             phase = chunk.phase(dither.MOMENT_STREAM, span)
             chunk.store(fmt.key, span, fmt.round(value, shift, phase))
 
         unbounded: Any = ~(largest.value() <= fmt.ceiling)  # inf, NaN or nearly inf
         with chunk.b.if_then(unbounded.handle, likely=False):
             largest.reset()
-            chunk.elements(self._start, self._stop, bound)
+            chunk.elements(I64(0), self._count, bound)
         peak = largest.value()
         shift = fmt.tile_shift(peak, first)
         subnormal = (smallest.value() * power(shift) < fmt.range.normal) & (peak > 0)
         with chunk.b.if_then(subnormal.handle):
             e.store(self._countdown, FIRST, e.number(_WARY_TILES, torch.int32))
-        with chunk.b.if_then((unbounded | (shift != first) | subnormal & (self._wary == 0)).handle):
-            chunk.elements(self._start, self._stop, encode)
+        with chunk.b.if_then((unbounded | (shift != first) | subnormal).handle):
+            chunk.elements(I64(0), self._count, encode)
         return peak, shift

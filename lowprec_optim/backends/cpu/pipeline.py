@@ -5,6 +5,7 @@ the processor's scheduler. So what follows one runs a few iterations later, when
 long been in the cache. Cutting at divisions too costs more in loads and stores than it gains.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -31,7 +32,9 @@ class Pipeline(Graph):
         return node.memory
 
     def _schedule(self) -> int:
-        """Put roots as early as they can go, and the rest as late. Returns the last stage."""
+        """Put roots and what is kept anyway as early as they can go, and the rest as late, so that
+        few values wait in memory. Returns the last stage.
+        """
         operations = [node for node in self.nodes.values() if node.operands]
         roots: dict[Node, int] = {}  # The most square roots on a path to each result.
         for node in operations:
@@ -41,7 +44,8 @@ class Pipeline(Graph):
         users: dict[Node, set[int]] = {node: {last} for node in results}
         for node in reversed(operations):
             if stages := users.get(node):
-                node.stage = roots[node] - 1 if node.op == _SLOW else min(stages)
+                early = node.op == _SLOW or node.memory is not None
+                node.stage = roots[node] - (node.op == _SLOW) if early else min(stages)
                 # Anything but a 32-bit value is computed again where it is needed.
                 storable = node.dtype.itemsize == 4
                 if storable and max(stages) > node.stage and node.memory is None:
@@ -50,9 +54,9 @@ class Pipeline(Graph):
                     users.setdefault(operand, set()).update({node.stage} if storable else stages)
         return last
 
-    def _emit(self, stage: int, last: int, start: ir.Value, span: Span) -> None:
+    def _emit(self, stage: int, last: int, span: Span) -> None:
         e, known = self.e, dict[Node, Any]()
-        place = Span(e.builder.sub(span.index, start), span.lanes)
+        place = span._replace(mask=None)
 
         def value(node: Node) -> Any:
             if node not in known:
@@ -71,23 +75,26 @@ class Pipeline(Graph):
             for sink, results in [(sink, list(map(value, nodes))) for sink, nodes in self.sinks]:
                 sink(span, *results)
 
-    def run(self, start: ir.Value, stop: ir.Value, lanes: int) -> None:
-        """Write the loops: whole vectors from `start`, a multiple of `lanes`, then the rest."""
+    def run(self, count: ir.Value, lanes: int, branches: Iterable[object]) -> None:
+        """Write the loops over some elements: whole vectors, then the rest.
+
+        The main loop is written once for each item of `branches`, which says where it goes.
+        """
         e, builder, last = self.e, self.e.builder, self._schedule()
-        middle = builder.and_(stop, I64(-lanes))
+        middle = builder.and_(count, I64(-lanes))
         lags = [I64(stage * _LAG * lanes) for stage in range(last + 1)]
-        # How far each stage gets before the last one begins.
-        leads = [builder.add(start, lag) for lag in reversed(lags)]
+        leads = lags[::-1]  # How far each stage gets before the last one begins.
         for stage in range(last):
-            with e.loop(start, e.call("llvm.smin.i64", I64, leads[stage], middle), lanes) as index:
-                self._emit(stage, last, start, Span(index, lanes))
-        with e.loop(leads[0], middle, lanes) as front:
-            for stage, lag in enumerate(lags):
-                self._emit(stage, last, start, Span(builder.sub(front, lag), lanes))
+            with e.loop(I64(0), e.call("llvm.smin.i64", I64, leads[stage], middle), lanes) as index:
+                self._emit(stage, last, Span(index, lanes))
+        for _ in branches:
+            with e.loop(leads[0], middle, lanes) as front:
+                for stage, lag in enumerate(lags):
+                    self._emit(stage, last, Span(builder.sub(front, lag), lanes))
         for stage in range(1, last + 1):
             rest = e.call("llvm.smax.i64", I64, leads[stage], builder.sub(middle, lags[stage]))
             with e.loop(rest, middle, lanes) as index:
-                self._emit(stage, last, start, Span(index, lanes))
-        with e.loop(middle, stop, lanes) as index:
+                self._emit(stage, last, Span(index, lanes))
+        with e.loop(middle, count, lanes) as index:
             for stage in range(last + 1):
-                self._emit(stage, last, start, e.up_to(index, stop, lanes))
+                self._emit(stage, last, e.up_to(index, count, lanes))
