@@ -12,13 +12,15 @@ Whoever interrupts a transaction can then finish it, and the interrupted code fi
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import Any
 
 
 class Write(partial[Any]):
     """A call that changes state."""
 
+
+_is_write = Write.__instancecheck__
 
 Action = Callable[[], "Work"]
 Work = Sequence[Write | Action]
@@ -41,8 +43,9 @@ class _Turn:
 class Transaction:
     """Runs `tasks` and then `last`. A task that has returned its work is carried to its end."""
 
-    def __init__(self, tasks: Sequence[Action], last: Action) -> None:
-        self._stack = [_Turn(last), *(_Turn(task, optional=True) for task in reversed(tasks))]
+    def __init__(self, tasks: Sequence[Action], last: Action | None = None) -> None:
+        self._stack = [_Turn(last)] if last else []
+        self._stack += map(_Turn, reversed(tasks), repeat(True))
         self._begun = False
 
     def __bool__(self) -> bool:
@@ -55,7 +58,7 @@ class Transaction:
             (turn,) = top
             if not turn.writes:
                 work = turn.action()
-                writes: list[Any] = list(takewhile(lambda item: isinstance(item, Write), work))
+                writes: list[Any] = list(takewhile(_is_write, work))
                 rest = work[len(writes) :]
                 later = [_Turn(partial(list, rest[1:])), _Turn(rest[0])] if rest else []
                 begin, end = Write(setattr, self, "_begun", True), Write(stack.pop)

@@ -77,7 +77,7 @@ def test_a_handler_at_any_line_sees_a_whole_step(compiled, name, steps, stops, m
     opt.step()
     after, outcomes = snapshot(opt), set()
     lines = interrupted(two_tensors(name, compiled, steps), None, None)
-    for line in [*range(1, lines, lines // 25), *range(lines - 60, lines - 10, 3)]:
+    for line in [*range(1, lines, lines // 25), *range(lines - 8, lines - 60, -3)]:
         opt = two_tensors(name, compiled, steps)
 
         def handler(opt=opt):

@@ -260,6 +260,10 @@ def transpose(tensor):
     tensor.data = tensor.data.t()
 
 
+def move(tensor):
+    tensor.data = tensor.data * 2
+
+
 def swap_moments(opt, p):
     state = opt.state[p]
     state["moment1"], state["moment1_scale"] = state["moment1"] * 2, state["moment1_scale"].clone()
@@ -272,6 +276,8 @@ CHANGES = {
     "weight cast": lambda opt, p: (setattr(p, "grad", None), setattr(p, "data", p.data.bfloat16())),
     "buffer replaced": swap_moments,
     "buffer transposed in place": lambda opt, p: transpose(opt.state[p]["moment1"]),
+    "scale moved": lambda opt, p: move(opt.state[p]["moment1_scale"]),
+    "step moved": lambda opt, p: move(opt.state[p]["step"]),
     "step edited": lambda opt, p: opt.state[p]["step"].fill_(100),
     "state reset": lambda opt, p: opt.reset_state(p),
     "loaded": lambda opt, p: opt.load_state_dict(opt.state_dict()),

@@ -210,16 +210,21 @@ def test_int8_rows_of_any_length_beside_fp16_with_extra_bits_and_clipping():
     assert_like_the_reference(BY_NAME["Adam"], shapes, torch.bfloat16, **options)
 
 
-def spy(monkeypatch, method):
-    """The first argument of each later call of a launch's method."""
-    calls, original = [], getattr(launch.TritonLaunch, method)
+def spy(monkeypatch):
+    """The name of each later launch's kernel, and the number of arrays in each upload."""
+    launches, uploads, run, upload = [], [], launch.TritonLaunch._launch, launch.upload
 
-    def record(self, first, *rest):
-        calls.append(first)
-        return original(self, first, *rest)
+    def run_noted(self, name, *instances):
+        launches.append(name)
+        return run(self, name, *instances)
 
-    monkeypatch.setattr(launch.TritonLaunch, method, record)
-    return calls
+    def upload_noted(arrays, device):
+        uploads.append(len(arrays))
+        return upload(arrays, device)
+
+    monkeypatch.setattr(launch.TritonLaunch, "_launch", run_noted)
+    monkeypatch.setattr(launch, "upload", upload_noted)
+    return launches, uploads
 
 
 @needs_kernel
@@ -230,7 +235,7 @@ def test_shared_weights_and_misaligned_gradients_take_a_few_launches_and_one_upl
     opt, expected = lp.SGD(params, lr=1.0, backend="triton"), memory.clone()
     for number in range(4):
         if number == 3:
-            launches, uploads = spy(monkeypatch, "_launch"), spy(monkeypatch, "_upload")
+            launches, uploads = spy(monkeypatch)
         grads = torch.arange(50.0, device=TRITON.device) + number
         for offset, (p, span) in enumerate(zip(params, spans, strict=True)):
             p.grad = grads[offset : offset + len(p)]
@@ -238,7 +243,35 @@ def test_shared_weights_and_misaligned_gradients_take_a_few_launches_and_one_upl
         opt.step()
     assert torch.equal(memory, expected)
     assert launches == ["update", "update"]
-    assert [len(arrays) for arrays in uploads] == [2]  # The rows and the settings.
+    assert uploads == [2]  # The rows and the settings.
+
+
+@needs_kernel
+def test_batches_of_several_formats_and_dtypes_share_one_upload(monkeypatch):
+    def build(target):
+        start = randn([(32, 128), (7,), (5, 3), (9,)])
+        params = [*target.params(start[:3]), *target.params(start[3:], torch.bfloat16)]
+        groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.1}]
+        return train(lp.AdamW(groups, moment_dtype="int8", backend=target.backend), 3)
+
+    opt, expected = build(TRITON), build(REFERENCE)
+    _, uploads = spy(monkeypatch)
+    assert error(*(weights(train(each, 1, first=3)) for each in (opt, expected))) < 1e-4
+    assert uploads == [3 * 2]
+
+
+@needs_kernel
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Muon"])
+def test_more_tensors_take_no_more_launches_or_uploads(name, monkeypatch):
+    case, counts = BY_NAME[name], []
+    for tensors in (2, 5):
+        start = randn([(8, 8), (4, 16)] * tensors)
+        opt = train(TRITON.build(case.cls, start, **case.options, moment_dtype="fp16"), 1)
+        with monkeypatch.context() as patch:
+            calls = spy(patch)
+            train(opt, 1)
+        counts.append(list(map(len, calls)))
+    assert counts[0] == counts[1] and all(counts[0])
 
 
 @needs_kernel

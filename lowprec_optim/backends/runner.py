@@ -23,7 +23,7 @@ class Backend(NamedTuple):
 
     @property
     def fused(self) -> bool:
-        """Whether it takes many jobs at once, through the pointers in its launch's `table`."""
+        """Whether its launch is a `FusedLaunch`."""
         return self.name != "torch"
 
 

@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..formats import blocks, dither
-from .program import WEIGHT, Batch, Program
+from ..transaction import Work
+from .program import WEIGHT, Batch, Launch, Program
 
 SIZE, ROW, SETTING = "#size", "#row", "#setting"  # Unlike the key of any tensor.
 
@@ -46,23 +48,21 @@ class Table:
             self._elements.append(tensors[WEIGHT].numel())
         self.rows = np.array(rows, dtype=np.int64)
         self.sizes = self.rows[:, self.columns[SIZE]]
+        # Only an empty tensor may have no address.
+        if not self.rows[self.sizes > 0, : self.columns[SIZE]].all():
+            raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
         distinct: dict[Setting, int] = {}
         used = [distinct.setdefault((j.step, j.coefficients), len(distinct)) for j in batch.jobs]
         self.bind({SETTING: used}, list(distinct))
 
     def bind(self, cells: Mapping[str, ArrayLike], settings: Sequence[Setting]) -> None:
-        """Set what changes with each step: some columns, and the settings."""
+        """Set what changes with each step: the settings, and columns of what is only read."""
         for key, values in cells.items():
             self.rows[:, self.columns[key]] = values
-        # Only an empty tensor may have no address. Counting first is the quicker test.
-        addresses = self.rows[:, : self.columns[SIZE]]
-        if np.count_nonzero(addresses) < addresses.size and not addresses[self.sizes > 0].all():
-            raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
-        packed = bytearray()
+        self.settings = array("i")
         for step, numbers in settings:
-            packed += array("i", dither.offsets(step))
-            packed += array("f", numbers)
-        self.settings = np.frombuffer(packed, dtype=np.int32)
+            self.settings.extend(dither.offsets(step))
+            self.settings.frombytes(array("f", numbers).tobytes())
 
     def chunk_counts(self, size: int) -> NDArray[np.int64]:
         """How many chunks each job is cut into. An empty job gets one, which writes its scales."""
@@ -96,3 +96,13 @@ class Table:
                 shared = (starts[:job] < ends[job]) & (ends[:job] > starts[job])
                 waves[job] = waves[:job].max(initial=-1, where=shared) + 1
         return waves
+
+
+class FusedLaunch(Launch, Protocol):
+    """A launch that takes many jobs at once, and can be started again with a changed table."""
+
+    table: Table
+
+    @staticmethod
+    def start_together(launches: Sequence[Any]) -> Work:
+        """`start` for several of this class on one device, which may be cheaper than for each."""

@@ -8,18 +8,20 @@ no memory alive, and it uses no address that the signature has not just confirme
 import ctypes
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import compress, repeat
-from operator import attrgetter, eq, sub
+from operator import attrgetter, sub
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..backends.program import GRAD_FACTOR, Form
 from ..backends.runner import Runner
-from ..backends.table import SETTING, Setting
+from ..backends.table import SETTING, FusedLaunch, Setting
 from ..formats.base import GRAD
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of
@@ -34,10 +36,11 @@ from .bundle import Bundle, Workspace, bundles
 from .launching import Started
 from .member import Member, Order, Route, check_tensors
 from .request import Request
+from .signature import NO_ADDRESS, Signature
 
 _Key = tuple[int, int]
 """A kind's index, and a step count when the plan was made."""
-_value = attrgetter("value")
+_process_groups = attrgetter("process_groups")
 
 
 class _Kind(NamedTuple):
@@ -60,12 +63,23 @@ class _Unit(NamedTuple):
     """One for each setting of the launch's table."""
 
 
+class _Task(NamedTuple):
+    """Units that step all or not at all, by their numbers, and the places of their parameters."""
+
+    numbers: list[int]
+    places: list[int]
+    launches: Iterable[Sequence[FusedLaunch]] = ()
+    """The fused ones, for each device."""
+
+
 class Plan:
     def __init__(self, request: Request, runner: Runner) -> None:
         """Check everything, build the state that is missing and compile. Changes nothing."""
-        self._runner, self._signature = runner, None
-        self._addresses: Any = None
-        self._buffers: dict[tuple[int, int], tuple[Buffer, ...]] = {}
+        self._runner = runner
+        self._signature: Signature | None = None
+        self._reused = False
+        self._buffers: dict[tuple[int, int], tuple[Algorithm, tuple[Buffer, ...]]] = {}
+        """For each group's index, and each number of dimensions that its parameters have."""
         groups = [index for index, size in enumerate(request.sizes) for _ in range(size)]
         kinds: dict[_Kind, int] = {}
         self._kind_at = [
@@ -78,23 +92,20 @@ class Plan:
         self._keys = list(zip(self._kind_at, self._steps, strict=True))
         """Parameters with the same key get the same rule, for as long as the plan matches."""
         self._one_of = {key: place for place, key in enumerate(self._keys)}
+        self._youngest = min(self._one_of.values(), key=self._steps.__getitem__, default=0)
         self._choose_rules(request)
         self._forms = list(map(Form.of, self._rules.values()))
         self._units = self._sort(request)
+        self._tasks = self._order(request)
         pairs = zip(request.states, self._kind_at, strict=True)
         keys = [(key, state, self._kinds[kind].layout) for state, kind in pairs for key in state]
-        self._ours = [key == STEP or key in layout.tensors for key, _, layout in keys]
-        owned = [state[key] for key, state, _ in compress(keys, self._ours)]
-        self._sized = [bool(tensor.ndim) for tensor in owned]
+        ours = [key == STEP or key in layout.tensors for key, _, layout in keys]
+        owned = [state[key] for key, state, _ in compress(keys, ours)]
         request.written = list(map(shards.local, request.params + owned))
         alike = all(map(shards.same_sharding, request.grads, request.params))
-        alike &= not any(map(Tensor._is_zerotensor, request.grads))
-        if alike and not request.rebuilt and (survey := self._survey(request)):
-            self._signature, grads = survey[0], map(shards.local, request.grads)
-            # The address that each gradient has if its storage is freed.
-            self._freed = [
-                g.storage_offset() * g.element_size() if g.numel() else -1 for g in grads
-            ]
+        if alike and not request.rebuilt and not any(map(Tensor._is_zerotensor, request.grads)):
+            with suppress(*NO_ADDRESS):
+                self._signature = Signature(request, ours)
 
     def _admit(self, request: Request, place: int, index: int) -> _Kind:
         store, param, group = request.store, request.params[place], request.groups[index]
@@ -102,7 +113,8 @@ class Plan:
         settings.check_param(param, algorithm, type(store.optimizer).__name__, RuntimeError)
         state = request.states[place] or {}
         check_tensors(store.name(param), param, request.grads[place], state, algorithm)
-        buffers = self._buffers[index, param.ndim] = algorithm.buffers_of(group, param.ndim)
+        buffers = algorithm.buffers_of(group, param.ndim)
+        self._buffers[index, param.ndim] = algorithm, buffers
         layout = layout_of(buffers, Options.of(group), param)
         stock = not state.keys().isdisjoint(view.view_keys(algorithm))
         if stock or not building.is_ready(state, layout, param):
@@ -157,43 +169,46 @@ class Plan:
                 units.append(_Unit(together, groups, launch, route.device, list(keys)))
         return units
 
-    def _survey(self, request: Request) -> tuple[Any, ...] | None:
-        try:
-            return request.survey(self._ours, self._sized)
-        except (TypeError, RuntimeError):
-            return None  # Something has no address. A new plan deals with it, or says what it is.
+    def _order(self, request: Request) -> list[_Task]:
+        """Parameters that need temporaries go first, the largest first, so that running out of
+        memory happens before anything has changed. The fused launches then go together.
+        """
+        tasks, fused = [], _Task([], [])
+        launches: dict[torch.device, list[FusedLaunch]] = {}
+        for number, unit in enumerate(self._units):
+            if unit.launch:
+                fused.numbers.append(number)
+                fused.places.extend(unit.places)
+                launches.setdefault(unit.device, []).append(unit.launch)
+            else:
+                tasks.append(_Task([number], unit.places))
+        tasks.sort(key=lambda task: -request.params[task.places[0]].numel())
+        return [*tasks, fused._replace(launches=launches.values())] if launches else tasks
 
     def matches(self, request: Request) -> bool:
         """Whether this plan can take the step. If so, it is now ready to."""
-        survey = self._survey(request) if self._signature else None
-        if survey is None or survey[0] != self._signature:
+        if not self._signature or (addresses := self._signature.confirm(request)) is None:
             return False
-        for (index, rank), buffers in self._buffers.items():
-            group = request.groups[index]
-            if request.store.algorithm_of(group).buffers_of(group, rank) != buffers:
+        for (index, rank), (algorithm, buffers) in self._buffers.items():
+            if algorithm.buffers_of(request.groups[index], rank) != buffers:
                 return False
-        self._steps = [count + 1 for count in map(_value, self._counts)]
-        together = len(set(map(sub, self._steps, self._first_steps))) == 1
-        if not together or any(self._steps[place] <= 2 for place in self._one_of.values()):
+        self._steps = steps = [count.value + 1 for count in self._counts]
+        if len(set(map(sub, steps, self._first_steps))) != 1 or steps[self._youngest] <= 2:
             return False
         self._choose_rules(request)
         if list(map(Form.of, self._rules.values())) != self._forms:
             return False
-        _, addresses, request.written = survey
-        self._addresses = np.array(addresses, dtype=np.int64)
-        if any(map(eq, addresses, self._freed)):
-            return False
-        self._bind(request)
+        self._reused = True
+        self._bind(request, np.array(addresses, dtype=np.int64))
         return True
 
-    def _bind(self, request: Request) -> None:
+    def _bind(self, request: Request, grads: NDArray[np.int64] | None = None) -> None:
         """Give the launches this step's coefficients and, in a later step, its gradients."""
         for places, _, launch, device, keys in self._units:
             if launch:
                 cells: dict[str, Any] = {}
-                if self._addresses is not None:
-                    whole = len(places) == len(self._addresses)
-                    cells[GRAD] = self._addresses if whole else self._addresses[places]
+                if grads is not None:
+                    cells[GRAD] = grads if len(places) == len(grads) else grads[places]
                 if request.has_factor:
                     cells[GRAD_FACTOR] = request.factor_on(device).data_ptr()
                 launch.table.bind(cells, self._settings(keys))
@@ -204,10 +219,11 @@ class Plan:
 
     def _advance(self, request: Request) -> list[Write]:
         """Take any sums over all parameters. Returns the writes that advance the groups."""
-        store, sums = request.store, defaultdict[str, float](float)
+        store = request.store
         algorithm = store.algorithm_of(store.groups[0])
         if not (algorithm.advance and store.ledger.closing):
             return []
+        sums = defaultdict[str, float](float)
         if algorithm.survey:
             members = {place: self._member(request, place) for place in range(len(request.params))}
             found: list[tuple[str, Tensor]] = []
@@ -234,49 +250,47 @@ class Plan:
         return Bundle(members, self._runner, request.send, history).start()
 
     def transaction(self, request: Request) -> Transaction:
-        """The step. Parameters that need temporaries go first, the largest first, so that running
-        out of memory happens before anything has changed.
-        """
         advancing = self._advance(request)
-        started, histories = dict[int, Started](), dict[int, cuts.History]()
+        started: dict[int, Started] = {}
+        histories: dict[int, cuts.History] = {}
 
-        def start(numbers: Sequence[int]) -> Work:
-            counting, work = list[Any](), list[Any]()
-            for number in numbers:
-                places, groups, launch, *_ = self._units[number]
+        def start(task: _Task) -> Work:
+            work: list[Any] = self._counting(request, task.places)
+            for launches in task.launches:
+                work += launches[0].start_together(launches)
+            for number in task.numbers:
+                places, groups, launch, _, _ = self._units[number]
                 if launch:
-                    unit = Started(launch.start(), [launch])
+                    unit = Started((), [launch])
                 else:
                     unit = self._start(request, places, histories.setdefault(number, {}))
-                counting += self._counting(request, places)
-                work += *unit.work, Write(histories.pop, number, None)
+                    work += *unit.work, Write(histories.pop, number, None)
                 if groups:
                     work.append(Write(started.__setitem__, number, unit._replace(work=())))
                 else:
-                    work += *(item for each in unit.launches for item in each.finish()), *unit.after
-            return counting + work
+                    for each in unit.launches:
+                        work += each.finish()
+                    work += unit.after
+            return work
 
         def finish() -> Work:
-            if not started:
-                return advancing
             waiting = [(started[n], self._units[n].process_groups) for n in sorted(started)]
             peaks = [(each.peaks, groups) for unit, groups in waiting for each in unit.launches]
             rest = (item for unit, _ in waiting for item in unit.rest())
             return [*advancing, *shards.agreement(peaks), *rest]
 
         torch.autograd.graph.increment_version(request.written)
-        alone = [number for number, unit in enumerate(self._units) if not unit.launch]
-        alone.sort(key=lambda number: -request.params[self._units[number].places[0]].numel())
-        fused = [number for number, unit in enumerate(self._units) if unit.launch]
-        return Transaction([partial(start, each) for each in (*zip(alone), fused) if each], finish)
+        last = finish if advancing or any(map(_process_groups, self._units)) else None
+        return Transaction([partial(start, task) for task in self._tasks], last)
 
     def _counting(self, request: Request, places: Sequence[int]) -> list[Write]:
         """The writes that record that some parameters have stepped."""
-        counts, steps = (map(each.__getitem__, places) for each in (self._counts, self._steps))
+        counts, steps = self._counts, self._steps
+        if len(places) < len(steps):
+            counts, steps = [counts[p] for p in places], [steps[p] for p in places]
         writes = [Write(deque, map(setattr, counts, repeat("value"), steps), 0)]
-        if request.rebuilt:
+        if not self._reused:
             writes += (write for place in places for write in request.rebuilt.get(place, ()))
-        if self._addresses is None:
             states = (request.states[place] for place in places if self._steps[place] == 2)
             writes += (Write(s[STAMP].bitwise_and_, ~TEMPLATE_BIT) for s in states if STAMP in s)
         return writes

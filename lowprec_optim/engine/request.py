@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain, compress, repeat
-from operator import attrgetter, is_not
+from operator import attrgetter, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..backends.program import GRAD_FACTOR, send
 from ..formats.base import GRAD, compute_dtype
-from ..formats.options import OPTIONS
 from ..rules.base import Group
 from ..state.store import Store
 from ..tensors import shards
@@ -19,16 +18,16 @@ from ..transaction import Write
 Selection = Sequence[tuple[Group, Sequence[Tensor]]]
 """Param groups, each with those of its parameters that are to step if they have a gradient."""
 
-_dtype, _grad = attrgetter("dtype"), attrgetter("grad")
+_grad, _group, _params = attrgetter("grad"), itemgetter(0), itemgetter(1)
 
 
 class Request:
     """Lists are built with `map`: on small tensors, this is most of a step's time."""
 
     def __init__(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
-        self.store, self.groups = store, [group for group, _ in selection]
-        self.sizes = [len(params) for _, params in selection]
-        params = list(chain.from_iterable(params for _, params in selection))
+        self.store, self.groups = store, list(map(_group, selection))
+        self.sizes = list(map(len, map(_params, selection)))
+        params = list(chain.from_iterable(map(_params, selection)))
         states, grads = list(map(store.state.get, params)), list(map(_grad, params))
         if any(map(getattr, states, repeat("pending"), repeat(False))):
             store.settle(params)
@@ -39,14 +38,15 @@ class Request:
         self.states: list[Any] = list(compress(states, self.stepping))
         self.rebuilt: dict[int, list[Write]] = {}
         """By a parameter's place, the writes that put its new state in when it steps."""
+        self.tensors: list[Tensor] = []
+        """All that kernels reach through pointers, kept alive until the step is over."""
         self.written: list[Tensor] = []
-        """What kernels change through pointers, where autograd cannot see it."""
+        """Those that autograd is told have changed."""
         self._inputs: dict[int, dict[str, Tensor]] = {}
-        self._factor, self._factors = grad_factor, dict[tuple[Any, ...], Tensor]()
+        self._factor = grad_factor
+        self._factors: dict[tuple[Any, ...], Tensor] = {}
         self.has_factor = grad_factor is not None
         self._sent: dict[tuple[Any, ...], Tensor] = {}
-        self.types = list(map(type, chain(self.params, self.grads)))
-        self.plain = set(self.types) <= set(shards.PLAIN)
 
     def send(self, *arguments: Any) -> Tensor:
         """`backends.program.send`, once a step for the same numbers."""
@@ -71,32 +71,3 @@ class Request:
                 dtype = compute_dtype(self.params[place].dtype)
                 inputs[GRAD_FACTOR] = self.factor_on(grad.device, dtype)
         return self._inputs[place]
-
-    def survey(self, ours: Sequence[bool], sized: Sequence[bool]) -> tuple[Any, ...]:
-        """All that a plan depends on; the gradients' addresses; and the tensors that kernels write.
-
-        `ours` picks from the values of all the states, and `sized` the buffers from those.
-        """
-        params, grads = self.params, self.grads
-        values = list(compress(chain.from_iterable(map(dict.values, self.states)), ours))
-        signature = [self.sizes, self.stepping, self.types, self.has_factor]
-        if not self.plain:
-            signature.append([getattr(t, "_spec", None) for t in chain(params, grads, values)])
-            params, grads, values = (list(map(shards.local, x)) for x in (params, grads, values))
-        buffers = list(compress(values, sized))
-        written, others = params + buffers, buffers + grads
-        # Asking this is three times as fast as asking for the strides, and nearly always enough.
-        contiguous = all(map(Tensor.is_contiguous, others))
-        signature += (
-            [(self.store.algorithm_of(g), *map(g.get, OPTIONS)) for g in self.groups],
-            list(map(type, self.states)),
-            list(chain.from_iterable(self.states)),
-            list(map(Tensor.data_ptr, params + values)),
-            list(map(_dtype, params + values + grads)),
-            list(map(Tensor.numel, params + others)),
-            list(map(Tensor.stride, params if contiguous else params + others)),
-            list(map(Tensor.get_device, grads)),
-            list(map(Tensor.storage_offset, grads)),
-            list(map(Tensor.is_neg, params + grads)),
-        )
-        return signature, list(map(Tensor.data_ptr, grads)), written

@@ -57,7 +57,6 @@ class Stepper:
         self.step(store, selection, clip.factor, clip)
         return clip.norm
 
-    @torch.no_grad()
     def step(
         self,
         store: Store,
@@ -67,18 +66,22 @@ class Stepper:
     ) -> None:
         """Step those of some parameters that have gradients, times a 0-dim `grad_factor`."""
         refuse_capture()
-        for observer in store.ledger.observers:
-            observer(Stepping(selection, grad_factor, clip))
+        with torch.set_grad_enabled(False):
+            for observer in store.ledger.observers:
+                observer(Stepping(selection, grad_factor, clip))
+            with store.ledger.lock:
+                self._step(store, selection, grad_factor)
+
+    def _step(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
         first = next((param for _, params in selection for param in params), None)
         if first is None:
             return
-        with store.ledger.lock:
-            request = Request(store, selection, grad_factor)
-            if (plan := self._plans.get(id(first))) and plan.matches(request):
-                return store.ledger.run(plan.transaction(request))
-            if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
-                self._plans.clear()  # Most are of parameters that have been replaced.
-            for each in _rounds(selection):
-                request = Request(store, each, grad_factor)
-                plan = self._plans[id(first)] = Plan(request, self.runner)
-                store.ledger.run(plan.transaction(request))
+        request = Request(store, selection, grad_factor)
+        if (plan := self._plans.get(id(first))) and plan.matches(request):
+            return store.ledger.run(plan.transaction(request))
+        if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
+            self._plans.clear()  # Most are of parameters that have been replaced.
+        for each in _rounds(selection):
+            request = Request(store, each, grad_factor)
+            plan = self._plans[id(first)] = Plan(request, self.runner)
+            store.ledger.run(plan.transaction(request))

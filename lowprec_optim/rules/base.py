@@ -101,9 +101,12 @@ def rule_of(
     """An algorithm's `rule`, from a function of the group and the step. Its bools are the flags."""
 
     def rule(group: Group, progress: Progress) -> Rule:
-        given = coefficients(group, progress.step)
-        flags = {key: value for key, value in given.items() if isinstance(value, bool)}
-        numbers = {key: float(value) for key, value in given.items() if key not in flags}
+        numbers, flags = {}, {}
+        for key, value in coefficients(group, progress.step).items():
+            if isinstance(value, bool):
+                flags[key] = value
+            else:
+                numbers[key] = float(value)
         return Rule(update, numbers or {"_": 0.0}, flags)
 
     return rule
@@ -146,7 +149,7 @@ class Algorithm:
         return self.declaration or self.name
 
     def buffers_of(self, group: Group, rank: int) -> tuple[Buffer, ...]:
-        return tuple(buffer for buffer in self.buffers if buffer.used(group, rank))
+        return tuple([buffer for buffer in self.buffers if buffer.used(group, rank)])
 
 
 def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:

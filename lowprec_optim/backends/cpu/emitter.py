@@ -117,7 +117,7 @@ class LLVMEmitter:
             return builder.trunc(value, result)
         return (builder.sext if operand.dtype.is_signed else builder.zext)(value, result)
 
-    def multiply_add(self, a: Symbol, b: Symbol, c: Symbol) -> Any:
+    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self.symbol(self.apply("fma", torch.float32, a, b, c), torch.float32)
 
     def can_truncate(self, dtype: torch.dtype) -> bool:

@@ -1,6 +1,7 @@
 """A batch on the CPU kernel."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..table import Table
 from . import kernel, threads
 from .chunk import CHUNK, TILE, Task
 from .compiler import compiled
+
+_Task: Any = ctypes.c_int64 * len(Task)
 
 
 def prepare(program: Program, device: torch.device) -> type["NumbaLaunch"]:
@@ -38,20 +41,25 @@ class NumbaLaunch:
             Task.SHIFTS: np.empty((chunks, CHUNK // TILE, moments), np.int8),
         }
         self.peaks = torch.from_numpy(self._arrays[Task.PEAKS])
-        self._task = [0] * len(Task)
+        self._task = _Task()
         self._task[Task.CHUNK_COUNT] = chunks
         for field, array in self._arrays.items():
             self._task[field] = array.ctypes.data
+        self._clearing = Write(self._arrays[Task.PEAKS].fill, 0)
         self._one_thread = table.sizes.sum() <= CHUNK or table.weights_overlap()
 
     def _run(self, which: int) -> Work:
-        task: Any = (ctypes.c_int64 * len(Task))(*self._task)
-        task[Task.PASS], task[Task.SETTINGS] = which, self.table.settings.ctypes.data
-        task.owner = self  # Keeps the arrays alive until the work has run.
+        task, settings = _Task.from_buffer_copy(self._task), self.table.settings
+        task[Task.PASS], task[Task.SETTINGS] = which, settings.buffer_info()[0]
+        task.owners = self, settings  # Keeps the arrays alive until the work has run.
         return threads.run(self._kernel, task, 1 if self._one_thread else torch.get_num_threads())
 
     def start(self) -> Work:
-        return [Write(self._arrays[Task.PEAKS].fill, 0), *self._run(kernel.UPDATE)]
+        return [self._clearing, *self._run(kernel.UPDATE)]
+
+    @staticmethod
+    def start_together(launches: Sequence["NumbaLaunch"]) -> Work:
+        return [item for launch in launches for item in launch.start()]
 
     def finish(self) -> Work:
         return self._run(kernel.RESCALE) if self.table.program.has_scales else []

@@ -30,7 +30,9 @@ def _openmp() -> Any:
 
 def run(kernel: Any, task: Any, count: int) -> Work:
     """Work that calls `kernel(task)` on up to `count` threads. Each call waits for the others."""
-    if count > 1 and (parallel := _openmp()):
+    if count == 1:
+        return [Write(kernel.call, task)]
+    if parallel := _openmp():
         return [Write(parallel, kernel.address, task, count, 0)]
     helper = Write(_thread.start_new_thread, kernel.call, (task,))
     return [*[helper] * (count - 1), Write(kernel.call, task)]

@@ -28,11 +28,11 @@ ALIGNMENT = 16
 ARGUMENTS = {
     "rows": "*i64",
     "settings": "*i32",
+    "peaks": "*i32",  # The bits of fp32 [job, rescaled moment], zeros at first.
+    "taken": "*i32",  # [chunk, kernel], zeros at first.
     "chunk_jobs": "*i32",
     "first_chunks": "*i32",  # [job]
     "edges": "*i32",  # The chunks that have work for `update_edges`.
-    "peaks": "*i32",  # The bits of fp32 [job, rescaled moment], zeros at first.
-    "taken": "*i32",  # [chunk, kernel], zeros at first.
     "first_shifts": "*i8",  # [job, rescaled moment]
     "shifts": "*i8",  # [chunk, tile, rescaled moment]
     "first": "i32",  # The place of instance 0, among the chunks or the edges.

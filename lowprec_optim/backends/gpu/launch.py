@@ -2,22 +2,22 @@
 
 import linecache
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...transaction import Work
 from ..program import Batch, Program
 from ..table import Table
 from . import kernel, self_test
-from .schedule import Schedule, addresses
+from .schedule import Schedule
 from .tiles import THREADS
 
 
@@ -50,6 +50,15 @@ def prepare(program: Program, device: torch.device) -> type["TritonLaunch"]:
     return TritonLaunch
 
 
+def upload(arrays: Sequence[Any], device: torch.device) -> list[Tensor]:
+    """Contiguous arrays as int32 vectors on a device, in one transfer."""
+    parts = [np.frombuffer(array, np.int32) for array in arrays]
+    tensor = torch.from_numpy(np.concatenate(parts))
+    if device.type != "cpu":
+        tensor = tensor.pin_memory().to(device, non_blocking=True)
+    return list(tensor.split_with_sizes(list(map(len, parts))))
+
+
 class TritonLaunch:
     def __init__(self, batch: Batch) -> None:
         self._device, on_gpu = batch.device, batch.device.type == "cuda"
@@ -58,16 +67,10 @@ class TritonLaunch:
             torch.cuda.get_device_properties(batch.device).warp_size if on_gpu else 32
         )
         self.table = Table(batch)
-        self._scheduled: tuple[Schedule, list[Tensor], list[Tensor]] | None = None
-        """The schedule, its arrays on the device, and room for the shifts."""
-
-    def _upload(self, arrays: list[NDArray[Any]]) -> list[Tensor]:
-        """Arrays as int32 vectors on the device, in one transfer."""
-        parts = [array.reshape(-1).view(np.int32) for array in arrays]
-        tensor = torch.from_numpy(np.concatenate(parts))
-        if self._device.type != "cpu":
-            tensor = tensor.pin_memory().to(self._device, non_blocking=True)
-        return list(tensor.split_with_sizes(list(map(len, parts))))
+        self._schedule = schedule = Schedule(self.table)
+        self._rescales = schedule.chunks if batch.program.rescaled else len(batch.jobs)
+        self._lasting: list[Tensor] = []
+        """From the first start on: the schedule's arrays on the device, and room for the shifts."""
 
     def _scratch(
         self, make: Callable[..., Tensor], dtype: torch.dtype, *sizes: int
@@ -85,22 +88,35 @@ class TritonLaunch:
         return []
 
     def start(self) -> Work:
-        table, scheduled = self.table, self._scheduled
-        jobs, moments = len(table.rows), table.program.peak_count
-        if scheduled and np.array_equal(scheduled[0].addresses, addresses(table)):
-            schedule, arrays, shifts = scheduled
-            rows, settings = self._upload([table.rows, table.settings])
-        else:
-            schedule = Schedule(table)
-            rows, settings, *arrays = self._upload([table.rows, table.settings, *schedule.arrays])
-            tiles = schedule.chunks * kernel.TILES_PER_CHUNK if table.program.rescaled else 1
-            shifts = self._scratch(torch.empty, torch.int8, jobs * moments, tiles * moments)
-            self._scheduled = schedule, arrays, shifts
+        return self.start_together([self])
+
+    @staticmethod
+    def start_together(launches: Sequence["TritonLaunch"]) -> Work:
+        """With one upload for all."""
+        # The rows go first, since each has a whole number of int64s, which must be aligned.
+        rows = [launch.table.rows for launch in launches]
+        others = [array for launch in launches for array in launch._unsent()]
+        sent = upload([*rows, *others], launches[0]._device)
+        rest = iter(sent[len(rows) :])
+        pairs = zip(launches, sent, strict=False)
+        return [item for launch, own in pairs for item in launch._start(own, rest)]
+
+    def _unsent(self) -> list[Any]:
+        return [self.table.settings, *(() if self._lasting else self._schedule.arrays)]
+
+    def _start(self, rows: Tensor, sent: Iterator[Tensor]) -> Work:
+        """Takes from `sent` what `_unsent` listed."""
+        schedule, program = self._schedule, self.table.program
+        settings, *arrays = islice(sent, len(self._unsent()))
+        peak_count = len(self.table.rows) * program.peak_count
+        if arrays:
+            tiles = schedule.chunks * kernel.TILES_PER_CHUNK if program.rescaled else 1
+            shifts = self._scratch(torch.empty, torch.int8, peak_count, tiles * program.peak_count)
+            self._lasting = [*arrays, *shifts]
         claims = schedule.chunks * len(kernel.KERNELS)
-        peaks, taken = self._scratch(torch.zeros, torch.int32, jobs * moments, claims)
+        peaks, taken = self._scratch(torch.zeros, torch.int32, peak_count, claims)
         self.peaks = peaks.view(torch.float32)
-        self._arguments = [rows.view(torch.int64), settings, *arrays, peaks, taken, *shifts]
-        self._rescales = schedule.chunks if table.program.rescaled else jobs
+        self._arguments = [rows.view(torch.int64), settings, peaks, taken, *self._lasting]
         return [partial(self._launch, *each) for each in schedule.launches]
 
     def finish(self) -> Work:

@@ -9,16 +9,10 @@ from .kernel import ALIGNMENT, CHUNK, aligned_keys
 from .tiles import VECTOR
 
 
-def addresses(table: Table) -> np.ndarray:
-    """All of a table that can change and that its schedule depends on."""
-    return table.rows[:, [table.columns[key] for key in aligned_keys(table.program)]]
-
-
 class Schedule:
     """Chunks are numbered wave by wave, so that weights that share memory take turns."""
 
     def __init__(self, table: Table) -> None:
-        self.addresses = addresses(table)
         waves, counts = table.waves(), table.chunk_counts(CHUNK)
         order = np.argsort(waves, kind="stable")
         jobs = np.repeat(order, counts[order])
@@ -26,7 +20,8 @@ class Schedule:
         firsts[order] = np.cumsum(counts[order]) - counts[order]
 
         lengths = table.rows[:, table.columns[ROW]]
-        misaligned = np.asarray((self.addresses % ALIGNMENT).any(axis=1))
+        addresses = table.rows[:, [table.columns[key] for key in aligned_keys(table.program)]]
+        misaligned = np.asarray((addresses % ALIGNMENT).any(axis=1))
         # The first chunk of each job that has a tile which `update` leaves out.
         first_edges = np.where(misaligned, 0, np.where(lengths % VECTOR, lengths // CHUNK, counts))
         edges = np.flatnonzero(np.arange(len(jobs)) >= (firsts + first_edges)[jobs])
