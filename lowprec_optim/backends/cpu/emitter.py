@@ -117,22 +117,17 @@ class LLVMEmitter:
             return builder.trunc(value, result)
         return (builder.sext if operand.dtype.is_signed else builder.zext)(value, result)
 
-    def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
-        return self.symbol(self.apply("fma", torch.float32, a, b, c), torch.float32)
-
     def can_truncate(self, dtype: torch.dtype) -> bool:
         return dtype == torch.float16 and self.halves is Halves.F16C
 
     def truncate(self, bits: Any) -> Any:
-        """The bits of fp32 values as fp16, rounded towards zero. Needs F16C."""
+        """The bits of one vector of fp32 values as fp16, rounded towards zero. Needs F16C."""
         result, mode = ir.VectorType(I16, self.width), I32(_TOWARDS_ZERO)
         name, extra = "llvm.x86.vcvtps2ph.256", []
         if self.width == 16:
             name, extra = "llvm.x86.avx512.mask.vcvtps2ph.512", [result(None), I16(-1)]
-        value = bits.view(torch.float32).handle
-        parts = [self.call(name, result, part, mode, *extra) for part in self.parts(value)]
-        joined = self.builder.shuffle_vector(parts[0], parts[-1], integers(range(_lanes(value))))
-        return self.symbol(joined, torch.float16)
+        halves = self.call(name, result, bits.view(torch.float32).handle, mode, *extra)
+        return self.symbol(halves, torch.float16)
 
     def pick(self, vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.builder.shuffle_vector(vector, vector, integers(lanes))

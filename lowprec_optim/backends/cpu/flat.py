@@ -17,22 +17,21 @@ from llvmlite import ir
 
 from ...formats import dither
 from ...formats.base import Extent, Ops
-from ...formats.bits import SIGN, finite_size, power, to_bits, wrap
+from ...formats.bits import SIGN, finite_size, power, shift_right, to_bits, wrap
 from ...formats.scaled16 import Scaled16
-from .chunk import LANES, TILE, Chunk, Tile
+from .chunk import TILE, Chunk, Tile
 from .emitter import FIRST, I64, Span
 from .extreme import Extreme
 from .pipeline import Pipeline
 
 _WARY_TILES = 32
 """How many tiles are rounded in full after one that needed it."""
+_LIFT = (127 - 14) << 23
+"""The fp32 bits of fp16's first normal number."""
 
 
 class _Guess(NamedTuple):
     factor: Any
-    floor: Any
-    normal: Any
-    """The format's least size and its least normal one, before they are multiplied by `factor`."""
     kept: ir.Value
     largest: Extreme
     smallest: Extreme
@@ -50,13 +49,13 @@ class FlatTile:
 
     def _phase(self, stream: int) -> Any:
         """A vector that moves on each time it is read. Only the loop's last stage reads it."""
-        e, whole = self._e, Span(FIRST.index, LANES)
-        cell = e.allocate(LANES)
+        e, whole = self._e, Span(FIRST.index, self._e.width)
+        cell = e.allocate(e.width)
         e.store(cell, whole, self._chunk.phase(stream, whole))
 
         def read(span: Span) -> Any:
             phase = e.load(cell, whole, torch.int32)
-            e.store(cell, whole, phase + wrap(LANES * dither.INDEX_STRIDE))
+            e.store(cell, whole, phase + wrap(e.width * dither.INDEX_STRIDE))
             return phase
 
         return self._loop.input(torch.int32, read)
@@ -80,13 +79,12 @@ class FlatTile:
                 loop.output(partial(chunk.store, key), result)
         for fmt, first in self._firsts.items():
             kept = loop.keep(values[fmt.key])
-            floor, normal = (power(-first) * size for size in (fmt.range.floor, fmt.range.normal))
             extremes = Extreme(e), Extreme(e, smallest=True)
-            self._guesses[fmt] = _Guess(power(first), floor, normal, kept, *extremes)
+            self._guesses[fmt] = _Guess(power(first), kept, *extremes)
         if self._guesses:
             moments = (values[fmt.key] for fmt in self._guesses)
             loop.output(self._store, self.phase(dither.MOMENT_STREAM), *moments)
-        loop.run(self._count, LANES, self._branches() if self._guesses else [None])
+        loop.run(self._count, e.width, self._branches() if self._guesses else [None])
         e.store(self._countdown, FIRST, (self._wary - 1).clamp(min=0))
         return {fmt: self._correct(fmt, guess) for fmt, guess in self._guesses.items()}
 
@@ -114,21 +112,25 @@ class FlatTile:
         return self._e.truncate(dither.nudge(scaled, phase, dither.DROPPED[fmt.dtype]))
 
     def _round_any(self, fmt: Scaled16, value: Any, guess: _Guess, phase: Any) -> Any:
-        """The bits of `fmt.round` for finite values, in fewer instructions."""
-        if not self._e.can_truncate(fmt.dtype):
+        """The bits of `fmt.round` for values that fit, in fewer instructions."""
+        if fmt.dtype != torch.float16:
             return fmt.round(value, self._firsts[fmt], phase)
-        if fmt.buffer.squared:
-            size = torch.where(value > 0, value.clamp(min=guess.floor), value)
+        size = (value if fmt.buffer.squared else value.abs()) * guess.factor
+        # This doubles a normal number, and lifts a subnormal one into the first binade. Either way,
+        # the sum's bits are those of the fp16 value, but for an offset and for those to be dropped.
+        lifted = size + torch.where(size > fmt.range.normal, size, fmt.range.normal)
+        dropped = dither.DROPPED[fmt.dtype]
+        bits = shift_right(dither.nudge(lifted, phase, dropped) - _LIFT, dropped)
+        if fmt.buffer.squared:  # It never rounds to zero.
+            bits = bits.maximum(to_bits(value).clamp(max=1))
         else:
-            size = value.abs()
-        lift = torch.where(size < guess.normal, fmt.range.normal, 0.0)
-        lifted = self._e.multiply_add(size, guess.factor, lift)
-        bits = to_bits(dither.drop_bits(lifted, phase, dither.DROPPED[fmt.dtype]) - lift)
-        return self._e.truncate(bits if fmt.buffer.squared else bits | to_bits(value) & SIGN)
+            bits |= shift_right(to_bits(value) & SIGN, 16)
+        # Clamping changes nothing, and is part of the quickest instruction that narrows.
+        return bits.clamp(-(2**15), 2**15 - 1).to(torch.int16).view(fmt.dtype)
 
     def _correct(self, fmt: Scaled16, guess: _Guess) -> tuple[Any, Any]:
         chunk, e, first = self._chunk, self._e, self._firsts[fmt]
-        *_, kept, largest, smallest = guess
+        _, kept, largest, smallest = guess
 
         def bound(span: Span) -> None:
             value = fmt.bounded(e.load(kept, span, torch.float32))
