@@ -52,7 +52,8 @@ def interrupted(opt, at, handler):
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
-        opt.step()
+        with torch.enable_grad():  # Unlike a signal, a trace can skip the exit of a `with`.
+            opt.step()
     finally:
         sys.settrace(previous)
     return lines
@@ -221,3 +222,54 @@ def test_one_optimizer_can_mix_algorithms(target, tmp_path):
     assert str(lp.inspect(opt.state_dict())).count("Muon+Adam at step 4") == 1
     with pytest.raises(lp.CheckpointError, match=r"Muon\+Adam cannot be loaded into AdamW"):
         lp.load(apart[1], tmp_path / "f")
+
+
+ALIKE = {
+    "Adafactor": [(6, 5), (7,), (2, 6, 5), (5, 6), (), (0, 3)] * 3,
+    "Muon": [(6, 5), (5, 6)] * 3,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("name", ALIKE)
+def test_tensors_of_one_shape_step_together_as_they_do_alone(name, dtype):
+    """Their small operations are done on stacks, whatever their counts and learning rates."""
+    options = {"relative_step": False} if name == "Adafactor" else {}
+
+    def build(some):
+        groups = [{"params": [params[i]], "lr": 0.01 * (1 + i)} for i in some]
+        return BY_NAME[name].cls(groups, moment_dtype="fp16", **options)
+
+    runs, places = [], range(len(ALIKE[name]))
+    for optimizers in ([places], zip(places)):
+        params = [start.to(dtype).requires_grad_() for start in randn(ALIKE[name])]
+        opts = list(map(build, optimizers))
+        for number in range(5):
+            for i, (p, grad) in enumerate(zip(params, randn(ALIKE[name], number), strict=True)):
+                p.grad = (grad * (1 + i)).to(p) if number >= i % 3 else None
+            for opt in opts:
+                opt.step()
+        runs.append((params, [dict(opt.state[p]) for opt in opts for p in params_of(opt)]))
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+class Counting(TorchDispatchMode):
+    """Counts the operations that would be launches on a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += not (function.is_view or "empty" in function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("name", "each"), [("AdamW", 0), ("Adafactor", 11), ("Muon", 2)])
+def test_the_tensor_operations_that_one_more_matrix_takes(name, each):
+    counts = []
+    for matrices in (3, 4):
+        params = [torch.nn.Parameter(start) for start in randn([(6, 5)] * matrices)]
+        opt = train(BY_NAME[name].cls(params, backend="numba", moment_dtype="fp16"), 3)
+        with Counting() as counting:
+            opt.step()
+        counts.append(counting.count)
+    assert counts[1] - counts[0] == each

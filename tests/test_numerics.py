@@ -243,3 +243,11 @@ def test_a_gradient_whose_square_overflows_freezes_only_its_element(target, spik
         step(opt, [grad])
         step(stock, [grad])
     assert error(weights(opt), weights(stock)) < LIMITS["fp16"]
+
+
+def test_adafactor_finds_the_size_of_a_large_weight_on_the_cpu():
+    """One fp32 sum over all of it is off by 1e-4."""
+    p = randn([(4000, 2000)])[0].requires_grad_()
+    expected = p.detach().double().square().mean().sqrt()
+    opt = train(lp.Adafactor([p]), 1)
+    assert opt.state[p]["RMS"].item() == pytest.approx(expected.item(), rel=1e-6)

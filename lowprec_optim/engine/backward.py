@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from ..state.store import Store, store_of
 from ..tensors import memory, shards
 from . import clipping, neighbours
+from .norms import local_norms
 from .stepper import Stepper
 
 HANDLES: "weakref.WeakKeyDictionary[Any, BackwardHandle]" = weakref.WeakKeyDictionary()
@@ -42,7 +43,7 @@ class _Note(NamedTuple):
 
     @classmethod
     def of(cls, grad: Tensor) -> "_Note":
-        return cls(grad._version, clipping.local_norms([shards.local(grad).detach()])[0])
+        return cls(grad._version, local_norms([shards.local(grad).detach()])[0])
 
     def describes(self, grad: Tensor | None) -> bool:
         if grad is None or grad._version != self.version:

@@ -4,7 +4,7 @@ collectives. A parameter that no cached launch can take is a bundle of one.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -14,13 +14,14 @@ from torch import Tensor
 from ..backends.program import GRAD_FACTOR
 from ..backends.runner import Runner
 from ..formats import weights
-from ..formats.base import GRAD, compute_dtype
+from ..formats.base import GRAD, Format, compute_dtype
 from ..formats.layout import LOW
-from ..rules.stages import OnWhole, Preview, Stage, Totals, Whole
+from ..rules.base import Role
+from ..rules.stages import Call, OnWhole, Preview, Stage, Totals, Whole
 from ..tensors import cuts, memory, shards
-from ..transaction import Write
-from . import launching
+from . import launching, stacks
 from .member import Member
+from .norms import local_norm
 
 
 def bundles(members: Mapping[int, Member]) -> Iterator[list[int]]:
@@ -54,15 +55,20 @@ def _without_autocast(device: str) -> AbstractContextManager[object]:
     return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
+def _decoded(stored: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> tuple[Tensor]:
+    return (fmt.decode({fmt.key: stored, fmt.scale_key: scale}, dtype),)
+
+
 class _Part:
     """The `Whole` of one member."""
 
-    def __init__(self, member: Member, send: Callable[..., Tensor]) -> None:
-        self.member, self._send = member, send
+    def __init__(self, member: Member, numbers: Callable[..., Sequence[Tensor]]) -> None:
+        self.member, self._numbers = member, numbers
         self._weight, self._dtype = shards.local(member.param), compute_dtype(member.param.dtype)
         self.formats = {fmt.buffer.name: fmt for fmt in member.layout.formats}
         self.group, self.step, self.shape = member.group, member.step, tuple(member.param.shape)
         self.cuts = cuts.cuts_of(member.param)
+        self.factors: dict[str, Tensor] = {}
 
     @cached_property
     def box(self) -> list[slice]:
@@ -76,14 +82,21 @@ class _Part:
         low = shards.local(self.member.state[LOW]) if self.member.layout.low else None
         return weights.widen(memory.readable(self._weight), low)
 
-    def factor(self, name: str) -> Tensor:
-        return self.formats[name].decode(self.member.state, self._dtype)
+    def decodings(self) -> Iterator[tuple[str, Call]]:
+        """What gives each of its `factors`."""
+        for name, fmt in self.formats.items():
+            if fmt.buffer.role is Role.FACTOR:
+                tensors = self.member.state[fmt.key], self.member.state[fmt.scale_key]
+                yield name, Call(_decoded, tensors, (fmt, self._dtype))
 
     def scratch(self) -> Tensor:
         return memory.empty_like(self._weight, self._dtype, self.member.layout.memory_format)
 
-    def numbers(self, *numbers: float) -> list[Tensor]:
-        return list(self._send(numbers, self._dtype, self._weight.device).unbind())
+    def squares(self, tensor: Tensor) -> Tensor:
+        return local_norm(tensor).square()
+
+    def numbers(self, *numbers: float) -> Sequence[Tensor]:
+        return self._numbers(numbers, self._dtype, self._weight.device)
 
     def part(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
         return tensor[tuple(self.box[dim] for dim in dims)] if self.cuts else tensor
@@ -128,7 +141,13 @@ class Bundle:
 
     @cached_property
     def _parts(self) -> list[_Part]:
-        return [_Part(member, self._send) for member in self._members]
+        send = self._send
+        numbers = cache(lambda *arguments: send(*arguments).unbind())
+        parts = [_Part(member, numbers) for member in self._members]
+        calls = {(part, name): call for part in parts for name, call in part.decodings()}
+        for (part, name), (factor,) in stacks.results(calls).items():
+            part.factors[name] = factor
+        return parts
 
     def _previews(self, asked: dict[int, Preview]) -> dict[int, Tensor]:
         outs, orders = {index: self._parts[index].scratch() for index in asked}, []
@@ -150,10 +169,10 @@ class Bundle:
 
     def _on_whole(self, asked: dict[int, OnWhole]) -> dict[int, Tensor]:
         def apply(wholes: dict[int, Tensor]) -> dict[int, Tensor]:
-            stacks, results = dict[object, list[int]](), dict[int, Tensor]()
+            alike, results = dict[object, list[int]](), dict[int, Tensor]()
             for index, whole in wholes.items():
-                stacks.setdefault((whole.shape, *asked[index][1:]), []).append(index)
-            for indices in stacks.values():
+                alike.setdefault((whole.shape, *asked[index][1:]), []).append(index)
+            for indices in alike.values():
                 _, function, settings = asked[indices[0]]
                 stack = function(torch.stack([wholes[index] for index in indices]), *settings)
                 results |= zip(indices, stack.unbind(), strict=True)
@@ -165,10 +184,16 @@ class Bundle:
     def run(self, stage: Callable[[Whole], Stage]) -> list[Mapping[str, Tensor]]:
         """Each member's results of a stage. What they ask for is done for all at once."""
         servers: dict[type, Callable[[Any], Any]]
-        servers = {Preview: self._previews, OnWhole: self._on_whole, Totals: self._totals}
-        stages, results = list(map(stage, self._parts)), dict[int, Mapping[str, Tensor]]()
-        answers, asked = dict.fromkeys(range(len(stages))), dict[int, Any]()
+        servers = {
+            Call: stacks.results,
+            Preview: self._previews,
+            OnWhole: self._on_whole,
+            Totals: self._totals,
+        }
+        answers, asked = dict.fromkeys(range(len(self._members))), dict[int, Any]()
+        results: dict[int, Mapping[str, Tensor]] = {}
         with _without_autocast(shards.local(self._members[0].param).device.type):
+            stages = list(map(stage, self._parts))
             while True:
                 for index in list(answers):
                     try:
@@ -183,19 +208,19 @@ class Bundle:
 
     def start(self) -> launching.Started:
         """Run any whole-tensor stage. Then start the rule."""
-        members, writes = list(self._members), list[Write]()
+        members, copies, scales = list(self._members), list[tuple[Tensor, Tensor]](), list[Tensor]()
         algorithm = members[0].algorithm
         for index, results in enumerate(self.run(algorithm.whole) if algorithm.whole else ()):
             formats, state = self._parts[index].formats, members[index].state
             inputs = dict(members[index].inputs)
             for key, result in results.items():
                 if key in formats:
-                    writes.append(Write(state[formats[key].scale_key].fill_, 1.0))
+                    scales.append(state[formats[key].scale_key])
                 if key in formats or key in algorithm.scalars:
-                    writes.append(Write(state[key].copy_, result))
+                    copies.append((state[key], result))
                 else:
                     inputs[key] = result
             members[index] = members[index]._replace(inputs=inputs)
         orders = [member.order(self._runner) for member in members]
         started = launching.start(orders, self._send)
-        return started._replace(work=[*writes, *started.work])
+        return started._replace(work=[*stacks.writes(copies, scales), *started.work])

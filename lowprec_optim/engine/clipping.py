@@ -11,11 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..formats.base import FLOATS, compute_dtype
-from ..tensors import pieces, shards, xla
+from ..formats.base import FLOATS
+from ..tensors import shards
+from .norms import local_norms
 
-_ROW = 4096
-_LARGE = 32 * _ROW
 _LAYOUTS = (torch.strided, torch.sparse_coo)
 
 
@@ -38,34 +37,6 @@ class Clip(NamedTuple):
     norm: Tensor
     factor: Tensor
     """What `clip_grad_norm_` multiplies by: 0 for an infinite norm, and NaN for NaN."""
-
-
-def _large_cpu_norm(grad: Tensor) -> Tensor:
-    """torch finds a whole tensor's norm on one thread, with an error of 0.1% at 40M elements, and
-    first copies all of it if the result is to be wider. Rows have none of these faults.
-    """
-    (grad,), dtype = pieces.in_memory_order([grad]), compute_dtype(grad.dtype)
-    if grad.is_contiguous() and grad.dtype != torch.float16:  # A row's norm can overflow fp16.
-        flat, cut = grad.view(-1), grad.numel() // _ROW * _ROW
-        parts = [torch.linalg.vector_norm(flat[:cut].view(-1, _ROW), dim=1), flat[cut:]]
-    else:
-        parts = [
-            torch.linalg.vector_norm(piece, dim=-1, dtype=dtype).flatten()
-            for _, (piece,) in pieces.split(grad)
-        ]
-    return torch.cat(parts).to(dtype).square().sum().sqrt()
-
-
-def local_norms(grads: Sequence[Tensor]) -> list[Tensor]:
-    """The norms of plain tensors that share a device and a dtype, in fp32 or fp64."""
-    dtype = compute_dtype(grads[0].dtype)
-    if xla.on_xla(grads[0]):
-        return [grad.to(dtype).square().sum().sqrt() for grad in grads]
-    large = [grad.is_cpu and grad.numel() >= _LARGE for grad in grads]
-    others = [grad for grad, is_large in zip(grads, large, strict=True) if not is_large]
-    rest = iter(torch._foreach_norm(others, 2, dtype=dtype) if others else ())
-    pairs = zip(grads, large, strict=True)
-    return [_large_cpu_norm(grad) if is_large else next(rest) for grad, is_large in pairs]
 
 
 def _local_part(param: Tensor, grad: Tensor) -> tuple[Tensor, tuple[Any, ...]]:

@@ -73,5 +73,5 @@ class Adafactor(Optimizer):
         if not state:
             return 0.0
         base = adafactor.base_step_size(group, int(state[STEP]))
-        size: Tensor | float = adafactor.step_size(group, base, state["_rms"])
+        size: Tensor | float = adafactor.step_size(base, state["_rms"], adafactor.least_rms(group))
         return size

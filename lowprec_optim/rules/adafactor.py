@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .base import Algorithm, Buffer, Group, Moments, Progress, Role, Rule, Update, descended
-from .stages import Preview, Stage, Totals, Whole
+from .stages import Call, Preview, Stage, Totals, Whole
 
 
 def normalize(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
@@ -44,11 +44,6 @@ def rule(group: Group, progress: Progress) -> Rule:
     return Rule(adafactor, k | _averaging(group, progress.step))
 
 
-def _squares(tensor: Tensor) -> tuple[Tensor, tuple[()]]:
-    """The sum of squares, as a part of `Totals`."""
-    return torch.linalg.vector_norm(tensor).square(), ()
-
-
 def base_step_size(group: Group, step: int) -> Any:
     """The step size before parameter scaling."""
     if not group["relative_step"]:
@@ -56,14 +51,38 @@ def base_step_size(group: Group, step: int) -> Any:
     return min(1e-6 * step if group["warmup_init"] else 1e-2, 1 / math.sqrt(max(1, step)))
 
 
-def step_size(group: Group, base: Any, weight_rms: Tensor) -> Any:
-    return weight_rms.clamp(min=group["eps"][1]) * base if group["scale_parameter"] else base
+def step_size(base: Any, weight_rms: Tensor, least: float | None) -> Any:
+    return base if least is None else weight_rms.clamp(min=least) * base
+
+
+def least_rms(group: Group) -> float | None:
+    """The least size of the weight that scales the step. None if the weight does not scale it."""
+    return group["eps"][1] if group["scale_parameter"] else None
+
+
+def _averaged(
+    old: Tensor, total: Tensor, beta2: Tensor, rest2: Tensor, eps: Tensor, count: int
+) -> tuple[Tensor]:
+    return (beta2 * old + rest2 * (total / count + eps),)
+
+
+def _inverse_root(squares: Tensor, mean: Tensor | None = None) -> tuple[Tensor]:
+    return ((squares if mean is None else squares / mean).rsqrt(),)
+
+
+def _sizes(
+    weight: Tensor, u: Tensor, base: Tensor, count: int, least: float | None, threshold: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From two sums of squares: the weight's RMS, the step size, and that with u's clipping."""
+    weight_rms, update_rms = (torch.stack([weight, u]) / max(1, count)).sqrt().unbind()
+    size = step_size(base, weight_rms, least)
+    return weight_rms, size, size / (update_rms / threshold).clamp(min=1.0)
 
 
 def whole(p: Whole) -> Stage:
     group, averaging, results = p.group, _averaging(p.group, p.step), dict[str, Tensor]()
     base, count = base_step_size(group, p.step), math.prod(p.shape)
-    beta2, rest2, eps, sent = p.numbers(*averaging.values(), 0 if torch.is_tensor(base) else base)
+    *k, sent = p.numbers(*averaging.values(), 0 if torch.is_tensor(base) else base)
     base = base.reshape(()).to(sent) if torch.is_tensor(base) else sent
     if len(p.shape) < 2:
         u = yield Preview(Rule(normalize, averaging))
@@ -73,16 +92,16 @@ def whole(p: Whole) -> Stage:
         rows, columns = (*outer, down), (*outer, across)
         row, col = yield Totals([(u.sum(dim=across), rows), (u.sum(dim=down), columns)])
         if count:
-            row = beta2 * p.factor("moment2_row") + rest2 * (row / p.shape[across] + eps)
-            col = beta2 * p.factor("moment2_col") + rest2 * (col / p.shape[down] + eps)
-            relative = p.part(row / row.mean(dim=-1, keepdim=True), rows)
-            torch.mul(g, relative.rsqrt().unsqueeze(-1), out=u)
-            u.mul_(p.part(col, columns).rsqrt().unsqueeze(-2))
+            (row,) = yield Call(_averaged, (p.factors["moment2_row"], row, *k), (p.shape[across],))
+            (col,) = yield Call(_averaged, (p.factors["moment2_col"], col, *k), (p.shape[down],))
+            (of_row,) = yield Call(_inverse_root, (row, row.mean(dim=-1, keepdim=True)))
+            (of_col,) = yield Call(_inverse_root, (col,))
+            torch.mul(g, p.part(of_row, rows).unsqueeze(-1), out=u)
+            u.mul_(p.part(of_col, columns).unsqueeze(-2))
             results |= {"moment2_row": row, "moment2_col": col}
-    totals = yield Totals([_squares(p.weight()), _squares(u)])
-    weight_rms, update_rms = (torch.stack(totals) / max(1, count)).sqrt().unbind()
-    size = step_size(group, base, weight_rms)
-    gain = size / (update_rms / group["clip_threshold"]).clamp(min=1.0)
+    totals = yield Totals([(p.squares(p.weight()), ()), (p.squares(u), ())])
+    settings = count, least_rms(group), group["clip_threshold"]
+    weight_rms, size, gain = yield Call(_sizes, (*totals, base), settings)
     return results | {"_rms": weight_rms, "size": size, "gain": gain}
 
 

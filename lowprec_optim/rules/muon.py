@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, descended
-from .stages import OnWhole, Preview, Stage, Whole
+from .stages import Call, OnWhole, Preview, Stage, Whole
 
 LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
 
@@ -52,7 +52,11 @@ def orthogonalize(
     for _ in range(steps):
         gram = x @ x.mT
         x = _baddbmm(x, _baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if rows > columns else x).reshape(stack.shape)
+    return (x.mT if rows > columns else x).reshape(stack.shape).contiguous()
+
+
+def _times(tensor: Tensor, factor: float) -> tuple[Tensor]:
+    return (tensor * factor,)
 
 
 def whole(p: Whole) -> Stage:
@@ -61,9 +65,10 @@ def whole(p: Whole) -> Stage:
     stacked = len(p.shape) == 3 and not group.get("flatten")
     rows, columns = p.shape[1:] if stacked else (p.shape[0], math.prod(p.shape[1:]))
     if group["adjust_lr_fn"] == "match_rms_adamw":
-        rate = lr * (0.2 * math.sqrt(max(rows, columns)))
+        adjustment = 0.2 * math.sqrt(max(rows, columns))
     else:
-        rate = lr * math.sqrt(max(1, rows / max(1, columns)))
+        adjustment = math.sqrt(max(1, rows / max(1, columns)))
+    (rate,) = yield Call(_times, (lr,), (adjustment,))
     u = (yield Preview(rule(group)._replace(function=accumulate))).bfloat16()
     settings = rows, columns, tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
     return {"orthogonal": (yield OnWhole(u, orthogonalize, settings)), "rate": rate}

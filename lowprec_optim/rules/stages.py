@@ -20,6 +20,8 @@ class Whole(Protocol):
     step: int
     shape: tuple[int, ...]
     """That of the whole parameter."""
+    factors: dict[str, Tensor]
+    """All of the moment in each `FACTOR` buffer, by name."""
 
     @property
     def box(self) -> list[slice]:
@@ -31,17 +33,28 @@ class Whole(Protocol):
     def weight(self) -> Tensor:
         """The master weight."""
 
-    def factor(self, name: str) -> Tensor:
-        """All of the moment in a `FACTOR` buffer."""
-
     def scratch(self) -> Tensor:
         """An empty tensor like the master weight."""
 
-    def numbers(self, *numbers: float) -> list[Tensor]:
+    def squares(self, tensor: Tensor) -> Tensor:
+        """The sum of the squares of a tensor like the master weight."""
+
+    def numbers(self, *numbers: float) -> Sequence[Tensor]:
         """0-dim tensors on the parameter's device."""
 
     def part(self, tensor: Tensor, dims: Sequence[int]) -> Tensor:
         """This rank's part of a tensor that has only these of the parameter's dimensions."""
+
+
+class Call(NamedTuple):
+    """Asks for `function(*tensors, *settings)` of small tensors, to save a GPU launches.
+
+    The function is element-wise, and each result has the shape that the tensors broadcast to.
+    """
+
+    function: Callable[..., Sequence[Tensor]]
+    tensors: Sequence[Tensor]
+    settings: tuple[Hashable, ...] = ()
 
 
 class Preview(NamedTuple):
@@ -68,4 +81,4 @@ class OnWhole(NamedTuple):
     settings: tuple[Hashable, ...]
 
 
-Stage = Generator[Preview | Totals | OnWhole, Any, Mapping[str, Tensor]]
+Stage = Generator[Call | Preview | Totals | OnWhole, Any, Mapping[str, Tensor]]
