@@ -27,7 +27,8 @@ class Request:
     def __init__(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
         self.store, self.groups = store, list(map(_group, selection))
         self.sizes = list(map(len, map(_params, selection)))
-        params = list(chain.from_iterable(map(_params, selection)))
+        self.listed = params = list(chain.from_iterable(map(_params, selection)))
+        """With those that have no gradient, and so do not step."""
         states, grads = list(map(store.state.get, params)), list(map(_grad, params))
         if any(map(getattr, states, repeat("pending"), repeat(False))):
             store.settle(params)

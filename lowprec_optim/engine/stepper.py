@@ -73,15 +73,15 @@ class Stepper:
                 self._step(store, selection, grad_factor)
 
     def _step(self, store: Store, selection: Selection, grad_factor: Tensor | None) -> None:
-        first = next((param for _, params in selection for param in params), None)
-        if first is None:
-            return
         request = Request(store, selection, grad_factor)
-        if (plan := self._plans.get(id(first))) and plan.matches(request):
+        if not request.listed:
+            return
+        key = id(request.listed[0])
+        if (plan := self._plans.get(key)) and plan.matches(request):
             return store.ledger.run(plan.transaction(request))
         if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
             self._plans.clear()  # Most are of parameters that have been replaced.
         for each in _rounds(selection):
             request = Request(store, each, grad_factor)
-            plan = self._plans[id(first)] = Plan(request, self.runner)
+            plan = self._plans[key] = Plan(request, self.runner)
             store.ledger.run(plan.transaction(request))

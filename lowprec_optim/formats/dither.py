@@ -58,8 +58,8 @@ def _walks(epochs: tuple[int, ...]) -> list[tuple[int, int]]:
 @lru_cache(maxsize=64)
 def offsets(step: int) -> tuple[int, ...]:
     """The part of the phase that all elements share at this step, for each stream."""
-    walks = _walks(tuple(step >> bits for bits in _EPOCH_BITS))
-    return tuple(wrap(step * stride + start) for stride, start in walks)
+    walks = _walks(tuple([step >> bits for bits in _EPOCH_BITS]))
+    return tuple([wrap(step * stride + start) for stride, start in walks])
 
 
 def walk(index: Tensor) -> Tensor:
