@@ -111,6 +111,25 @@ def test_a_jump_neither_overflows_nor_clips(target, moment_dtype, sizes, part):
             assert (ours - expected).abs().max() <= LIMITS[moment_dtype] * expected.abs().max()
 
 
+@pytest.mark.parametrize("moment_dtype", ["fp16", "bf16", "int8"])
+@pytest.mark.parametrize("fall", [1e11, 1e12, 1e18])
+def test_a_fall_does_not_magnify_what_was_rounded_up(target, moment_dtype, fall):
+    """With betas of 0, the moments fall as far as the gradients do."""
+    options = {"betas": (0.0, 0.0), "lr": 0.1}
+    opt = target.build(lp.Adam, [torch.zeros(5000)], moment_dtype=moment_dtype, **options)
+    exact = torch.optim.Adam([torch.zeros(5000, dtype=torch.float64).requires_grad_()], **options)
+    for size in (1, fall, 1, 1):
+        grad = torch.randn(5000) * size
+        step(opt, [grad])
+        step(exact, [grad])
+        mean, square = moments(opt).values()
+        # At worst, a peak just over fp16's least number is rounded up to the next, twice as large.
+        assert mean.abs().max() <= 2 * grad.abs().max()
+        assert square.sqrt().max() <= 2 * grad.abs().max()
+    assert error(weights(opt), weights(exact)) < 1e-6
+    assert error(mean, grad) < 0.05
+
+
 def test_elements_in_other_blocks_keep_their_values_through_a_jump(target):
     opt = target.build(lp.SGD, [torch.zeros(5000)], momentum=0.5, moment_dtype="fp16")
     grad = 1 + torch.rand(5000)

@@ -56,6 +56,9 @@ class Scaled16(Format):
 
     def move(self, stored: Tensor, old: Tensor, new: Tensor, phase: Tensor) -> Tensor:
         """Stored values at another shift. Exact, unless they end up subnormal."""
+        # After a steep fall, values were rounded up to the floor. Raised any further, they would
+        # be larger than the peak, and could overflow.
+        old = old.maximum(new - (_CENTRE - int(math.log2(self.range.floor))))
         return self.round(stored.to(torch.float32) * power(-old), new, phase)
 
     def scale(self, shift: Tensor) -> Tensor:
