@@ -263,6 +263,27 @@ class Counting(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+class CopiedDtypes(TorchDispatchMode):
+    """For each copy of a list of tensors, the dtypes of its pairs."""
+
+    found = ()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten._foreach_copy_.default:
+            self.found += ({(a.dtype, b.dtype) for a, b in zip(*args[:2], strict=True)},)
+        return function(*args, **(kwargs or {}))
+
+
+def test_lists_of_mixed_dtypes_are_never_copied_at_once():
+    """On CUDA, some releases of torch would write every target as the first one's dtype."""
+    model = torch.nn.Linear(8, 8).double()
+    opt = train(lp.Adafactor(model.parameters(), moment_dtype="fp16"), 2)
+    model.float()
+    with CopiedDtypes() as copies:
+        train(opt, 1)
+    assert list(map(len, copies.found)) == [1, 1]
+
+
 @pytest.mark.parametrize(("name", "each"), [("AdamW", 0), ("Adafactor", 11), ("Muon", 2)])
 def test_the_tensor_operations_that_one_more_matrix_takes(name, each):
     counts = []

@@ -48,6 +48,9 @@ def writes(copies: Sequence[tuple[Tensor, Tensor]], ones: Sequence[Tensor]) -> l
     if not copies or on_xla(copies[0][0]):
         filling = [Write(scalar.fill_, 1.0) for scalar in ones]
         return [*filling, *(Write(target.copy_, source) for target, source in copies)]
-    targets, sources = map(list, zip(*copies, strict=True))
-    one = targets[0].new_ones((), dtype=torch.float32)
-    return [Write(torch._foreach_copy_, [*targets, *ones], sources + [one] * len(ones))]
+    one = copies[0][0].new_ones((), dtype=torch.float32)
+    # On CUDA, some releases of torch write all of a list's targets as the first one's dtype.
+    alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in [*copies, *((scalar, one) for scalar in ones)]:
+        alike.setdefault((target.dtype, source.dtype), []).append((target, source))
+    return [Write(torch._foreach_copy_, *zip(*pairs, strict=True)) for pairs in alike.values()]
