@@ -74,6 +74,17 @@ def test_negated_views_and_zero_tensors_step_as_plain_ones(case, eager):
     torch.testing.assert_close(weights(opt), weights(expected))
 
 
+@pytest.mark.parametrize("key", ["step", "moment1", "moment1_scale"])
+def test_a_zero_tensor_in_the_state_is_refused(eager, key):
+    opt = train(eager.build(lp.SGD, randn([(9,)]), momentum=0.5, moment_dtype="fp16"), 4)
+    (state,), before = opt.state.values(), weights(opt)
+    old = state[key]
+    state[key] = torch._efficientzerotensor(old.shape, dtype=old.dtype, device=old.device)
+    with pytest.raises(RuntimeError, match=f"The {key} of .* is a ZeroTensor"):
+        opt.step()
+    assert torch.equal(weights(opt), before)
+
+
 @pytest.mark.parametrize("steps", [0, 4])
 @pytest.mark.parametrize("freed", ["weight", "gradient"])
 def test_a_view_into_freed_storage_is_refused(eager, freed, steps):

@@ -94,7 +94,9 @@ def check_tensors(
         )
     own = {key: state[key] for key in own_keys(algorithm).intersection(state)}
     for key, tensor in {"weight": param, "gradient": grad, **own}.items():
-        if isinstance(tensor, Tensor) and memory.is_freed(shards.local(tensor)):
+        if not isinstance(tensor, Tensor):
+            continue
+        if memory.is_freed(part := shards.local(tensor)):
             raise RuntimeError(f"The {key} of {name!r} has had its storage freed.")
-    if shards.local(param)._is_zerotensor():
-        raise RuntimeError(f"{name!r} is a ZeroTensor, which cannot be changed.")
+        if key != "gradient" and part._is_zerotensor():
+            raise RuntimeError(f"The {key} of {name!r} is a ZeroTensor, which cannot be changed.")

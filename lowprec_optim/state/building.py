@@ -47,6 +47,7 @@ def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
         and bool(stamp)
         and (Stamp.unpack(stamp).variance, SHARE in state) == (share, False)
         and (step.dtype, step.is_cpu, step.ndim) == (torch.int64, True, 0)
+        and memory.addressable(step)
         and has_formats(state, layout)
         and (not layout.low or fits(LOW, layout.tensors[LOW], param.shape))
         and all(fits(f.scale_key, layout.tensors[f.scale_key], (), False) for f in layout.formats)
