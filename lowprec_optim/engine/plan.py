@@ -69,7 +69,7 @@ class _Task(NamedTuple):
     numbers: list[int]
     places: list[int]
     launches: Iterable[Sequence[FusedLaunch]] = ()
-    """The fused ones, for each device."""
+    """The fused ones, for each device. A device has one fused backend."""
 
 
 class Plan:

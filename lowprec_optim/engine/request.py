@@ -40,7 +40,7 @@ class Request:
         self.rebuilt: dict[int, list[Write]] = {}
         """By a parameter's place, the writes that put its new state in when it steps."""
         self.tensors: list[Tensor] = []
-        """All that kernels reach through pointers, kept alive until the step is over."""
+        """All that a reused plan reaches through pointers, kept alive until the step is over."""
         self.written: list[Tensor] = []
         """Those that autograd is told have changed."""
         self._inputs: dict[int, dict[str, Tensor]] = {}

@@ -49,7 +49,8 @@ class Whole(Protocol):
 class Call(NamedTuple):
     """Asks for `function(*tensors, *settings)` of small tensors, to save a GPU launches.
 
-    The function is element-wise, and each result has the shape that the tensors broadcast to.
+    The function is element-wise, and each result has the shape that the tensors broadcast to. It
+    may be given stacks of several members' tensors, so those of one call should share a dtype.
     """
 
     function: Callable[..., Sequence[Tensor]]

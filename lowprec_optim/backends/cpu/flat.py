@@ -89,11 +89,17 @@ class FlatTile:
         return {fmt: self._correct(fmt, guess) for fmt, guess in self._guesses.items()}
 
     def _branches(self) -> Iterator[None]:
-        """The places of the main loop: one that hopes for normal numbers, and one that does not."""
-        with self._chunk.b.if_else((self._wary == 0).handle) as branches:
-            for self._hopeful, branch in zip((True, False), branches, strict=True):
-                with branch:
-                    yield
+        """The places of the main loop: one that hopes for normal numbers, and one that does not.
+
+        The short loops before and after it never hope.
+        """
+        with self._chunk.b.if_else((self._wary == 0).handle) as (hopeful, wary):
+            with hopeful:
+                self._hopeful = True
+                yield
+                self._hopeful = False
+            with wary:
+                yield
 
     def _store(self, span: Span, phase: Any, *values: Any) -> None:
         """Store the moments at the first shift, and find their extremes."""
