@@ -83,9 +83,9 @@ class Chunk:
     def store(self, key: str, span: Span, value: Any) -> None:
         self.e.store(self.row[key], span, value)
 
-    def stream(self, key: str, span: Span, ahead: int = 1024) -> Any:
-        """Load, and prefetch what lies `ahead`."""
-        dtype = self.program.tensors[key].dtype
+    def stream(self, key: str, span: Span, ahead: int | None = None) -> Any:
+        """Load, and prefetch what lies `ahead`, by default as far as suits the processor."""
+        dtype, ahead = self.program.tensors[key].dtype, ahead or self.e.ahead
         for line in range(0, span.lanes, 64 // dtype.itemsize):
             self.e.prefetch(self.row[key], self.b.add(span.index, I64(ahead + line)), dtype)
         return self.load(key, span)

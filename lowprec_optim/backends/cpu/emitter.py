@@ -25,8 +25,6 @@ TYPES = {
 }
 _INTRINSICS = {"sqrt": "llvm.sqrt.", "fma": "llvm.fmuladd."}
 _TOWARDS_ZERO = 3
-_TO_L2 = I32(2)
-"""Prefetching into the first cache is a sixth slower: it has fewer misses under way at once."""
 _INTEGER_OPS = {"and": "and_", "or": "or_", "shr": "ashr"}
 
 
@@ -60,6 +58,7 @@ class LLVMEmitter:
 
     def __init__(self, builder: ir.IRBuilder, processor: Processor) -> None:
         self.builder, self.halves, self.width = builder, processor.halves, processor.width
+        self._cache_level, self.ahead = processor.prefetch
         self.has_masks = self.width == 16
         """Whether an operation can leave lanes out at no cost."""
         self._spread: dict[tuple[ir.Value, int], ir.Value] = {}
@@ -225,7 +224,8 @@ class LLVMEmitter:
 
     def prefetch(self, array: ir.Value, index: ir.Value, dtype: torch.dtype) -> None:
         pointer = self.builder.bitcast(self.element(array, index, TYPES[dtype]), I8.as_pointer())
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), _TO_L2, I32(1))
+        locality = I32(4 - self._cache_level)
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), locality, I32(1))
 
 
 # For processors without fp16 conversions, where LLVM would call a library that is not loaded.

@@ -17,12 +17,26 @@ class Halves(Enum):
     """Natively, and in any rounding mode."""
 
 
+class Prefetch(NamedTuple):
+    level: int
+    """Of the cache that it fills."""
+    ahead: int
+    """In elements."""
+
+
 class Processor(NamedTuple):
     name: str
     features: str
     halves: Halves
     width: int
     """The lanes of a vector. No result depends on it."""
+
+    @property
+    def prefetch(self) -> Prefetch:
+        """AMD's Zen is a sixth faster with the second cache, which has more misses under way at
+        once. Intel's Skylake is 7% faster with the first.
+        """
+        return Prefetch(2, 1024) if self.name.startswith("znver") else Prefetch(1, 512)
 
 
 def host() -> Processor:
