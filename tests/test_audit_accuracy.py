@@ -102,3 +102,27 @@ def test_a_sample_always_has_the_peak_and_stands_for_every_active_block(count):
         assert len(set(sample.blocks)) == count and 2 * held.max() >= sizes.max()
         assert shares[held > 0].sum() == pytest.approx(np.count_nonzero(sizes))
         assert not len(sample.survey(sizes)[0]), "the same sizes should replace no block"
+
+
+@pytest.mark.parametrize("start", [0, 150])
+def test_it_follows_centered_rmsprop_where_the_variance_is_small(start):
+    shapes, options = [(64, 128)], {"centered": True, "alpha": 0.9}
+    opt = torch.optim.RMSprop([torch.zeros(64, 128, requires_grad=True)], **options)
+    twins = {
+        name: lp.RMSprop([torch.zeros(64, 128, requires_grad=True)], moment_dtype=name, **options)
+        for name in ("fp32", *FORMATS)
+    }
+    squares = dict.fromkeys(twins, 0.0)
+    for number in range(300):
+        if number == start:
+            audit = lp.Audit(opt)
+        grads = [randn(shapes)[0] + 0.1 * randn(shapes, seed=number + 1)[0]]
+        for twin in twins.values():
+            params_of(twin)[0].detach().zero_()
+            step(twin, grads)
+        step(opt, grads)
+        exact = params_of(twins["fp32"])[0].detach().double()
+        for name, twin in twins.items() if number >= 240 else ():
+            gap = exact if name == "fp32" else params_of(twin)[0].detach() - exact
+            squares[name] += float(gap.square().sum())
+    assert_near(audit, {("param_0", f): (squares[f] / squares["fp32"]) ** 0.5 for f in FORMATS})

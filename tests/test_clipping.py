@@ -181,14 +181,16 @@ def test_a_bad_limit_is_refused(bad):
     assert opt.max_grad_norm == 2
 
 
-def test_a_limit_in_a_param_group_does_not_pass_unnoticed():
-    def groups():
-        return [{"params": [torch.ones(2, requires_grad=True)], "max_grad_norm": 1.0}]
-
-    with pytest.warns(UserWarning, match="not of a param group"):
-        lp.AdamW(groups())
-    with pytest.raises(ValueError, match="not of a param group"):
-        lp.AdamW(groups(), max_grad_norm=2.0)
+@pytest.mark.parametrize(("key", "value"), [("max_grad_norm", 1.0), ("backend", "torch")])
+def test_an_argument_of_the_optimizer_is_refused_in_a_param_group(key, value):
+    param = torch.ones(2, requires_grad=True)
+    with pytest.raises(ValueError, match=f"{key}.*not of a param group"):
+        lp.AdamW([{"params": [param], key: value}])
+    opt, param.grad = lp.AdamW([param]), torch.ones(2)
+    opt.param_groups[0][key] = value
+    with pytest.raises(ValueError, match=f"{key}.*not of a param group"):
+        opt.step()
+    assert (param.tolist(), len(opt.state)) == ([1, 1], 0)
 
 
 def test_a_sparse_gradient_counts_with_its_repeated_rows_summed():

@@ -117,3 +117,12 @@ def test_refusals_write_nothing(tmp_path):
         with pytest.raises(ValueError, match=message):
             lp.convert(source, tmp_path / name, to, force=True)
     assert (bundle.read_bytes(), list(tmp_path.iterdir())) == (before, [bundle])
+
+
+def test_extra_weight_bits_are_not_destroyed_in_place(tmp_path):
+    param = torch.randn(8, 8).bfloat16().requires_grad_()
+    torch.save(train(lp.AdamW([param], extra_weight_bits=8), 2).state_dict(), tmp_path / "o.pt")
+    before = (tmp_path / "o.pt").read_bytes()
+    with pytest.raises(ValueError, match="would destroy them"):
+        lp.convert(tmp_path / "o.pt", tmp_path / "o.pt", "torch", force=True)
+    assert (tmp_path / "o.pt").read_bytes() == before

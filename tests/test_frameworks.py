@@ -129,3 +129,34 @@ def test_the_recipe_for_kohya_is_a_dotted_path_and_literals():
     model = nn.Linear(128, 64).bfloat16()
     opt = train(pkgutil.resolve_name(found[1])(model.parameters(), lr=1e-4, **options), 1)
     assert {opt.state[model.weight][key].dtype for key in ("moment1", "weight_low")} == {torch.int8}
+
+
+def test_a_limit_that_is_set_on_accelerates_wrapper_clips():
+    model = nn.Linear(4, 1, bias=False)
+    opt = lp.SGD(model.parameters(), lr=1.0, max_grad_norm=100.0)
+    model, opt = accelerate.Accelerator(cpu=True).prepare(model, opt)
+    for limit, distance in ((0.01, 0.01), (None, 2.0), (0.5, 0.5)):
+        opt.max_grad_norm, before = limit, model.weight.detach().clone()
+        model.weight.grad = torch.ones(1, 4)
+        opt.step()
+        assert float((model.weight.detach() - before).norm()) == pytest.approx(distance, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Muon"])
+def test_ours_is_an_instance_of_the_class_that_it_replaces(name):
+    assert isinstance(getattr(lp, name)([torch.ones(2, 2)]), getattr(torch.optim, name))
+
+
+@pytest.mark.parametrize("follower", [lambda opt: None, lp.History, lp.Audit])
+def test_a_model_can_be_moved_by_swapping_its_tensors(follower):
+    opt, _ = adamw(model := network())
+    following = follower(opt)
+    train(opt, 3).zero_grad()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.double()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert train(opt, 1).state[model[0].weight]["step"] == 4
+    assert opt.state_dict()["param_groups"][0]["param_names"][0] == "0.weight"
+    del following

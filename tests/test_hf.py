@@ -300,3 +300,49 @@ def test_importing_the_library_patches_nothing_and_leaves_transformers_alone():
         print(callable(lp.hf.optimizer), "transformers" in sys.modules, vars(torch.optim) == before)
     """)
     assert result.stdout.split() == ["True", "False", "True"], result.stderr
+
+
+class WithOwnGroups(transformers.Trainer):
+    """As sentence-transformers does: its own rates, and a weight that is not in the model."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.loss = torch.nn.Linear(1, 1)
+
+    def compute_loss(self, *args, **kwargs):
+        return self.loss(super().compute_loss(*args, **kwargs)[None]).square().sum()
+
+    def get_optimizer_cls_and_kwargs(self, args, model=None):
+        cls, settings = transformers.Trainer.get_optimizer_cls_and_kwargs(args, model)
+        groups = [{"params": list(model.parameters())}, {"params": [self.loss.weight], "lr": 0.1}]
+        return cls, settings | {"params": groups}
+
+
+class WithOwnMethod(WithOwnGroups):
+    def create_optimizer(self, model=None):
+        cls, settings = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+        self.optimizer = cls(settings.pop("params"), **settings)
+        return self.optimizer
+
+
+@pytest.mark.parametrize(
+    ("kind", "build"),
+    [(WithOwnGroups, enabled), (WithOwnMethod, enabled), (WithOwnGroups, trainer)],
+)
+def test_a_subclass_keeps_its_own_groups(tmp_path, kind, build):
+    settings = {"save_strategy": "no", "weight_decay": 0.01}
+    stock = trainer(tmp_path, settings, kind)
+    start, expected = weights(stock.create_optimizer()), weights(finish(stock))
+    opt = finish(build(tmp_path, settings, kind, moment_dtype="fp16"))
+    assert (type(opt), opt.param_groups[1]["param_names"]) == (lp.AdamW, ["loss.weight"])
+    assert abs(expected[-1] - start[-1]) > 0.1
+    assert error(weights(opt) - start, expected - start) < 2e-3
+
+
+def test_a_schedule_free_run_ends_with_the_averaged_weights(tmp_path):
+    run = enabled(tmp_path, {"save_strategy": "no"}, cls=lp.AdamWScheduleFree)
+    final = weights(opt := finish(run))
+    opt.train()
+    assert not torch.equal(weights(opt), final)
+    opt.eval()
+    assert error(weights(opt), final) < 1e-6

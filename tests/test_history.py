@@ -335,3 +335,45 @@ def test_the_largest_8_bit_moment_is_exact(cls):
     assert list(frame["absmax"]) == pytest.approx(
         [v.nan_to_num().abs().max().item() for v in values]
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"loss": [1.0, 0.5]}, indent=2),
+        "\nmy notes\n",
+        '{"step": 1, "loss": 0.5}\n',
+        '{"step":1,"loss":0.5}',
+        "step,loss\n1,0.5\n",
+    ],
+)
+def test_a_file_that_is_no_history_is_left_whole_and_does_not_load(text, tmp_path):
+    (path := tmp_path / "log").write_text(text)
+    with pytest.raises(ValueError, match="not a history"):
+        lp.History(small(), path=path)
+    with pytest.raises(ValueError, match=r"(?i)line \d"):
+        lp.History.load(path)
+    assert path.read_text() == text
+
+
+def recorded(path):
+    history = lp.History(opt := small(), path=path)
+    train(opt, 5)
+    return history.scalars(), path.read_bytes()
+
+
+@pytest.mark.parametrize(("start", "end"), [(b"", b"\r"), (b"\xef\xbb\xbf", b"\r\n")])
+def test_a_history_that_an_editor_has_saved_loads(start, end, tmp_path):
+    expected, raw = recorded(path := tmp_path / "h.jsonl")
+    path.write_bytes(start + raw.replace(b"\n", end))
+    assert lp.History.load(path).scalars() == expected
+
+
+@pytest.mark.parametrize(
+    "change", [lambda raw: raw.replace(b"\n", b",\n"), lambda raw: raw.decode().encode("utf-16")]
+)
+def test_a_history_that_cannot_be_read_is_refused_by_line(change, tmp_path):
+    _, raw = recorded(path := tmp_path / "h.jsonl")
+    path.write_bytes(change(raw))
+    with pytest.raises(ValueError, match=r"(?i)line 1"):
+        lp.History.load(path)

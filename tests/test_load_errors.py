@@ -8,7 +8,8 @@ import torch
 
 import lowprec_optim as lp
 
-from .helpers import assert_same, snapshot, train
+from .family import BY_NAME
+from .helpers import Target, assert_same, snapshot, train
 
 KEY = "1.bias_moment1_0.SCALE_VALUE"
 
@@ -59,7 +60,13 @@ def without(*keys):
         (in_state("moment1", torch.Tensor.int), "1.bias_moment1_0.*int32"),
         (in_state("moment1", torch.Tensor.tolist), "1.bias_moment1_0.*tensor"),
         (in_state("moment2", lambda _: torch.ones(2)), "both"),
-        (in_state("momnet1", lambda _: torch.ones(2)), "momnet1"),
+        (put("1.bias_moment1_0", 4096.0), f"nearest is '{KEY}'"),
+        (put("1.bias_moment1", 4096.0), f"nearest is '{KEY}'"),
+        (put("1.bias_moment1_0.SCALE", 4096.0), f"nearest is '{KEY}'"),
+        (lambda saved: saved["param_groups"][0].update(betas=(0.9, 1.5)), "beta.*1.5"),
+        (lambda saved: saved["param_groups"][0].update(eps=-1.0), "epsilon"),
+        (lambda saved: saved["param_groups"][0].update(correct_bias=False), "correct_bias"),
+        (lambda saved: saved["param_groups"][0].update(caution=True), "caution"),
         (
             lambda saved: saved["param_groups"][0].update(moment_dtype="fp32"),
             "0.weight_moment1_0.*cast",
@@ -96,3 +103,38 @@ def test_state_that_was_widened_is_judged_by_its_scale():
     torch.testing.assert_close(
         *(o.moments(o.param_groups[0]["params"][3]) for o in (opt, source)), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("Muon", {"adjust_lr_fn": "of_next_year"}),
+        ("Muon", {"ns_steps": 1000}),
+        ("SGD", {"nesterov": True, "dampening": 0.5}),
+        ("RMSprop", {"alpha": -0.5}),
+        ("Adagrad", {"lr_decay": -1.0}),
+        ("Lion", {"betas": (0.9, 2.0)}),
+        ("Adafactor", {"decay_rate": 0.8}),
+        ("AdEMAMix", {"betas": (0.9, 0.999, 1.0)}),
+        ("Prodigy", {"slice_p": 0}),
+        ("AdamWScheduleFree", {"betas": (0.0, 0.9)}),
+    ],
+    ids=str,
+)
+def test_a_loaded_setting_is_checked_as_the_constructor_checks_it(name, setting):
+    case, cpu = BY_NAME[name], Target("torch", "cpu")
+    with pytest.raises(ValueError):
+        case.build(cpu, **setting)
+    opt = train(case.build(cpu), 1)
+    saved, before = copy.deepcopy(opt.state_dict()), snapshot(opt)
+    saved["param_groups"][0].update(setting)
+    with pytest.raises(lp.CheckpointError, match="In group 0"):
+        opt.load_state_dict(saved)
+    assert_same(opt, before)
+
+
+def test_a_group_that_ascends_on_purpose_resumes():
+    source, opt = (lp.SGD([{"params": [torch.ones(2)], "lr": -0.1}]) for _ in "ab")
+    source.param_groups[0]["lr"] = -0.05
+    opt.load_state_dict(source.state_dict())
+    assert opt.param_groups[0]["lr"] == -0.05

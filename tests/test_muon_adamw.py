@@ -123,3 +123,48 @@ def test_matrices_of_one_shape_are_one_batch_with_the_same_result(shape):
 def test_groups_that_do_not_say_or_do_not_fit_are_refused(params, message):
     with pytest.raises(ValueError, match=message):
         lp.MuonAdamW(params)
+
+
+@pytest.mark.parametrize("shape", [(16, 256), (64, 16)])
+def test_spectral_unclamped_scales_the_rate_by_the_root_of_the_aspect(shape):
+    (start,), factor = randn([shape]), min(1, shape[0] / shape[1]) ** 0.5
+    stock = torch.optim.Muon([start.clone().requires_grad_()], lr=0.01 * factor, weight_decay=0)
+    options = {"lr": 0.01, "weight_decay": 0, "adjust_lr_fn": "spectral_unclamped"}
+    opt = Target("torch", "cpu").build(lp.Muon, [start], **options)
+    moved = [weights(train(each, 3)) - flat([start]) for each in (opt, stock)]
+    assert error(*moved) < 2**-8
+
+
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+
+@pytest.mark.parametrize("head", ["output", "fc", "last"])
+@pytest.mark.parametrize(
+    "wrap", [lambda m: torch.compile(m, backend="eager"), nn.DataParallel, Wrapper]
+)
+def test_a_wrapped_model_is_split_as_the_bare_one(wrap, head):
+    parts = {"embed": nn.Embedding(9, 8), "layers": nn.ModuleList([nn.Sequential(nn.Linear(8, 8))])}
+    own = {head: nn.Linear(8, 9)}
+    bare = nn.ModuleDict(parts | own if head == "last" else own | parts)
+    for each in (bare, wrap(bare)):
+        (hidden,) = (g["params"] for g in lp.MuonAdamW(each).param_groups if g["use_muon"])
+        assert list(map(id, hidden)) == [id(bare["layers"][0][0].weight)]
+
+
+def test_groups_that_a_trainer_has_reordered_resume_exactly():
+    def build(tensors, order):
+        groups = [{"params": [tensors[i].detach().clone()], "use_muon": i == 1} for i in order]
+        return lp.MuonAdamW(groups, moment_dtype="fp16")
+
+    source = train(build(randn([(8, 8)] * 2), [0, 1]), 2)
+    saved, opt = source.state_dict(), build(params_of(source), [1, 0])
+    saved["state"] = {0: saved["state"][1], 1: saved["state"][0]}
+    saved["param_groups"] = [g | {"params": [i]} for i, g in enumerate(saved["param_groups"][::-1])]
+    opt.load_state_dict(saved)
+    grads = randn([(8, 8)] * 2, seed=9)
+    step(source, grads)
+    step(opt, grads[::-1])
+    assert torch.equal(flat(params_of(opt)[::-1]), weights(source))

@@ -229,3 +229,20 @@ def test_a_subclass_keeps_its_own_attributes_for_clipping():
     opt.max_grad_norm = 0.5
     step(opt, [torch.ones(3)])
     assert (opt.max_grad_norm, opt.grad_norm, p.tolist()) == (0.5, "unknown", [-1] * 3)
+
+
+def test_optim_bits_of_a_group_chooses_its_format():
+    first, second = (torch.ones(64, 64, requires_grad=True) for _ in "ab")
+    opt = lp.AdamW(
+        [{"params": [first]}, {"params": [second], "optim_bits": 32}], moment_dtype="int8"
+    )
+    first.grad, second.grad = torch.ones(64, 64), torch.ones(64, 64)
+    opt.step()
+    assert [opt.state[p]["moment1"].dtype for p in (first, second)] == [torch.int8, torch.float32]
+    opt.param_groups[0]["optim_bits"] = 32
+    with pytest.raises(ValueError, match=r"optim_bits.*Set its moment_dtype"):
+        opt.step()
+    with pytest.raises(ValueError, match="both optim_bits=8 and moment_dtype='bf16'"):
+        lp.AdamW([{"params": [first], "optim_bits": 8, "moment_dtype": "bf16"}])
+    with pytest.raises(ValueError, match="Choose 8 or 32"):
+        lp.AdamW([{"params": [first], "optim_bits": 16}])

@@ -126,15 +126,34 @@ def test_master_weights(dtype, bits, bound):
     assert steps_of(opt) == [0] * 4
 
 
-def test_rounding_master_weights_is_told():
+def test_master_weights_that_bf16_holds_need_no_extra_bits():
     model, opt = create(torch.bfloat16)
     lp.load_paddle(opt, PADDLE / "master_bf16.pdopt", model)
     bits = torch.from_numpy(read("master_bf16.pdparams")["0.weight"])
     assert torch.equal(model[0].weight, bits.view(torch.bfloat16).T)
+    assert opt.param_groups[0]["extra_weight_bits"] is None
+
+
+def with_master(master):
     state = read("master_bf16.pdopt")
-    state["master_weights"][WEIGHT] = torch.randn(4, 5)
-    with pytest.warns(UserWarning, match="extra_weight_bits=16"):
-        lp.load_paddle(opt, state, model)
+    state["master_weights"][WEIGHT] = master
+    return state
+
+
+@pytest.mark.parametrize("bits", [None, 0])
+def test_master_weights_are_rounded_only_on_request(bits):
+    (model, opt), master = create(torch.bfloat16, extra_weight_bits=bits), torch.randn(4, 5)
+    lp.load_paddle(opt, with_master(master), model)
+    expected = master if bits is None else master.bfloat16().float()
+    assert torch.equal(lp.master_weights(opt, model)["0.weight"], expected.T)
+
+
+def test_master_weights_that_fp16_cannot_hold_are_refused():
+    model, opt = create(torch.float16)
+    before = snapshot(opt)
+    with pytest.raises(lp.CheckpointError, match="cannot hold Paddle's master weight"):
+        lp.load_paddle(opt, with_master(torch.randn(4, 5)), model)
+    assert_same(opt, before)
 
 
 def test_16_bit_weights_go_there_and_back():

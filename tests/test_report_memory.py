@@ -70,3 +70,15 @@ def test_8_bit_rows_have_no_range_and_others_say_why_they_are_not():
     assert "fp16 instead of int8 for 2 moments: rows under 32 elements" in str(report)
     assert report.bytes == sum(t.nbytes for s in opt.state.values() for t in s.values() if t.ndim)
     assert report.findings == [] and report.plot()._repr_png_()
+
+
+def test_gradients_that_accumulate_in_backward_all_count():
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False) for _ in range(4)))
+    opt = lp.AdamW(model.parameters())
+    handle = opt.step_in_backward()
+    with handle.paused():
+        model(torch.ones(8)).sum().backward()
+    held = sum(param.grad.nbytes for param in model.parameters())
+    model(torch.ones(8)).sum().backward()
+    opt.step()
+    assert lp.inspect(opt).memory["gradients"] == held == 4 * 256

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from schedulefree import ScheduleFreeWrapper
 from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
     get_optimizer_state_dict,
     set_optimizer_state_dict,
 )
@@ -69,18 +70,40 @@ def test_a_run_under_the_schedule_free_wrapper_resumes(transfer, tmp_path):
     assert torch.equal(weights(train(first, 3, first=4)), weights(train(second, 3, first=4)))
 
 
-@pytest.mark.parametrize("key", ["momnet1", "moment1_scael", "Moment2_root", "moment2_sqrt"])
-def test_a_misspelt_key_is_refused_when_it_is_saved_and_loaded(key, tmp_path):
-    opt = train(lp.AdamW(net().parameters(), moment_dtype="fp16"), 1)
-    saved = opt.state_dict()
-    saved["state"][0][key] = opt.state[params_of(opt)[0]][key] = torch.ones(())
-    for use in (
-        opt.state_dict,
-        lambda: lp.save(opt, tmp_path / "f"),
-        lambda: opt.load_state_dict(saved),
-    ):
-        with pytest.raises(lp.CheckpointError, match=f"{key}.*misspelt"):
-            use()
+@both_ways
+@pytest.mark.parametrize("key", ["momentum2", "moment3", "moment2_sqrt", "ema_scale", "steps"])
+def test_a_wrappers_key_that_resembles_ours_comes_back(transfer, key, tmp_path):
+    source, opt = (lp.AdamW(net().parameters(), moment_dtype="fp16") for _ in "ab")
+    value = train(source, 1).state[params_of(source)[0]][key] = torch.tensor(0.1).double()
+    source.state["lookahead"] = {"step": 3}
+    transfer(train(source, 1), opt, tmp_path)
+    assert torch.equal(opt.state[params_of(opt)[0]][key], value)
+    assert opt.state["lookahead"] == {"step": 3}
+
+
+@every_optimizer
+@pytest.mark.parametrize("moment_dtype", [None, "fp16"])
+def test_the_stock_class_never_restarts_from_our_state_dict(case, moment_dtype):
+    opt = train(case.build(CPU, moment_dtype=moment_dtype), 2)
+    stock = case.build_stock(params_of(opt), **case.options)
+    with pytest.raises((KeyError, AttributeError, TypeError, RuntimeError)):
+        stock.load_state_dict(copy.deepcopy(opt.state_dict()))
+        train(stock, 1)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("flatten", [False, True])
+def test_sgd_resumes_from_a_distributed_folder(flatten, tmp_path):
+    options = StateDictOptions(flatten_optimizer_state_dict=flatten)
+    models = net(), net()
+    source, opt = (lp.SGD(each.parameters(), momentum=0.9, moment_dtype="fp16") for each in models)
+    train(source, 2).zero_grad()
+    saved = get_optimizer_state_dict(models[0], source, options=options)
+    dcp.save(saved, checkpoint_id=tmp_path, no_dist=True)
+    template = get_optimizer_state_dict(models[1], opt, options=options)
+    dcp.load(template, checkpoint_id=tmp_path, no_dist=True)
+    set_optimizer_state_dict(models[1], opt, template, options=options)
+    assert_same(opt, source, ["state"])
 
 
 @both_ways

@@ -135,3 +135,33 @@ def test_bitsandbytes_is_not_imported():
     """
     result = run_python(code, FOLDER / "AdamW8bit.pt")
     assert result.returncode == 0 and "AdamW at step 3" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize("name", [name for name, _ in RUNS])
+def test_a_report_gives_the_bytes_that_bitsandbytes_holds(name):
+    saved = load(name)["optimizer"]
+    held = sum(t.nbytes for state in saved["state"].values() for t in state[NESTED].values())
+    assert lp.inspect(saved).bytes == held
+
+
+@pytest.mark.parametrize("idle_blocks", [0, 1, 3])
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_ademamix_has_its_slow_maxima_where_its_device_put_them(device, idle_blocks):
+    """The GPU's place for them, `(numel + index) // 256`, is from bitsandbytes' kernels.cu."""
+    numel, blocks = 5000, 20
+    codes = torch.randint(256, (2, numel), dtype=torch.uint8)
+    table, maxima = torch.linspace(-1, 1, 256), torch.rand(2, blocks) + 0.1
+    of_squares = torch.ones(blocks)
+    maxima[:, blocks - idle_blocks :] = of_squares[blocks - idle_blocks :] = 0
+    places = torch.arange(numel) // 256 + (blocks if device == "cpu" else numel // 256)
+    if device == "gpu":
+        maxima.view(-1)[blocks - 1 :] = torch.cat([maxima[1], torch.zeros(1)])
+    tensors = {"state1": codes, "qmap1": table, "absmax1": maxima}
+    tensors |= {"state2": codes[0], "qmap2": table.abs(), "absmax2": of_squares}
+    (group,) = load("AdEMAMix8bit")["optimizer"]["param_groups"]
+    opt = lp.AdEMAMix([param := torch.zeros(numel)], moment_dtype="fp32")
+    opt.load_state_dict(
+        {"state": {0: {"step": 3, NESTED: tensors}}, "param_groups": [group | {"params": [0]}]}
+    )
+    expected = table[codes[1].long()] * maxima.flatten()[places]
+    assert torch.equal(opt.moments(param)["slow_mean"], expected)

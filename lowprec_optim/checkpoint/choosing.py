@@ -28,11 +28,11 @@ def choose(found: Mapping[Keys, T], wanted: str | None, what: str) -> tuple[Keys
     """The optimizer whose keys, joined by dots, or else whose position is `wanted`."""
     if not found:
         raise CheckpointError(f"{what} holds no optimizer's state: it has no 'param_groups'.")
-    names = [".".join(map(str, keys)) or "0" for keys in found]
+    names = [".".join(f"{key!s:.200}" for key in keys) or "0" for keys in found]
     choices = {str(position): keys for position, keys in enumerate(found)}
     choices |= zip(names, found, strict=True)
     if wanted is None and len(found) > 1:
-        places = ", ".join("".join(f"[{key!r}]" for key in keys) for keys in found)
+        places = ", ".join("".join(f"[{key!r}]" for key in keys) for keys in [*found][:50])
         raise CheckpointError(
             f"{what} holds several optimizers, at {places:.200}. Choose one, as with "
             f"--optimizer {names[-1]:.100}; in Python, pass its state dict or its own path."

@@ -59,6 +59,8 @@ def convert(
             f"torch's state dict is not a safetensors file: end {os.fspath(destination)!r} in .pt."
         )
     opened = sources.open_source(source)
+    if target == "torch":
+        _check_extra_bits_survive(opened, destination)
     check_destination(destination, opened, force)
     for key, moment in opened.checkpoint.moments_by_scale_key().items():
         checks.stays_finite(key, moment)
@@ -85,6 +87,15 @@ def _parse_target(to: object) -> str:
         raise ValueError(
             f"Invalid to: {to!r}. Choose 'int8', 'fp16', 'bf16', 'fp32' or 'torch'."
         ) from None
+
+
+def _check_extra_bits_survive(opened: sources.Opened, destination: PathLike) -> None:
+    in_place = opened.path and os.path.exists(destination) and opened.path.samefile(destination)
+    if in_place and any(entry.low for _, entry in opened.checkpoint.items()):
+        raise ValueError(
+            f"{os.fspath(destination)!r} holds extra weight bits, which torch's optimizers have no "
+            "place for, so converting it in place would destroy them. Write another file."
+        )
 
 
 def check_destination(destination: PathLike, opened: sources.Opened, force: bool) -> None:

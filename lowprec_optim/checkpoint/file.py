@@ -24,7 +24,7 @@ def _extra_key(name: str, key: str) -> str:
     return f"{name}/{key}"
 
 
-def _extra_tensors(entry: Entry) -> dict[str, Source]:
+def extra_tensors(entry: Entry) -> dict[str, Source]:
     """Those of a wrapper's entries that are tensors of the file. The others are in the manifest."""
     return {k: v for k, v in entry.extras.items() if isinstance(k, str) and isinstance(v, Source)}
 
@@ -34,7 +34,7 @@ def tensors_of(checkpoint: Checkpoint) -> list[Source]:
     sources: list[Source] = []
     for name, entry in checkpoint.items():
         sources += (s._replace(key=names.flat_key(name, k)) for k, s in entry.contents().items())
-        sources += (s._replace(key=_extra_key(name, k)) for k, s in _extra_tensors(entry).items())
+        sources += (s._replace(key=_extra_key(name, k)) for k, s in extra_tensors(entry).items())
     return sources
 
 
@@ -42,7 +42,7 @@ def _extras(checkpoint: Checkpoint) -> dict[str, Any]:
     """The manifest's fields for what wrappers keep in the state, if they keep anything."""
     keys, values = {}, {}
     for name, entry in checkpoint.items():
-        if tensors := _extra_tensors(entry):
+        if tensors := extra_tensors(entry):
             keys[name] = list(tensors)
         if rest := {key: value for key, value in entry.extras.items() if key not in tensors}:
             rest |= {key: gather(value) for key, value in rest.items() if isinstance(value, Source)}

@@ -53,7 +53,11 @@ def algorithms(
             raise CheckpointError(
                 f"The checkpoint is of {unknown[0]!r:.80}, which this lowprec_optim does not have."
             )
-        return [rules.ALGORITHMS[name] for name in recorded]
+        # The groups may have been reordered since. Those of MuonAdamW say what they are.
+        return [
+            (group.keys() >= rules.MUON_ADAMW and rules.marked(group)) or rules.ALGORITHMS[name]
+            for group, name in zip(groups, recorded, strict=True)
+        ]
     found, own = [], set(keys) - {STEP}
     for group in groups:
         # Release 0.1 recorded nothing in state dicts, and distributed checkpointing drops it.

@@ -96,6 +96,10 @@ def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
         before = ledger.adopted.get(index, {})
         group, adopted[index] = settings.merge(own, saved, store.optimizer.defaults, before)
         groups.append(group | dict(ledger.fixed))
+        try:
+            ledger.check_loaded(store.optimizer, groups[-1], own)
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise CheckpointError(f"In group {index} of 'param_groups': {error}") from None
         for param, position in zip(group["params"], saved["params"], strict=True):
             if entry := checkpoint.entries[position]:
                 builds[param] = (checkpoint.names[position], entry, index)

@@ -4,7 +4,6 @@ What fails on one rank must fail on all, before any of them changes anything or 
 collective that the failed rank will not join.
 """
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..formats.options import Options
+from ..state import names
 from ..state.entry import Source
 from ..tensors import shards
 from . import container, file
@@ -125,13 +125,15 @@ def facts_of(checkpoint: Checkpoint, positions: Iterable[int]) -> Facts:
 
 
 def _unsharded_contents(checkpoint: Checkpoint, params: list[Tensor]) -> Facts:
+    """Checksums of the state that every rank has whole, and of which the file holds one copy."""
     facts = {}
     for position, (param, entry) in enumerate(zip(params, checkpoint.entries, strict=True)):
         if entry and not shards.process_groups(param):
-            for key, moment in entry.moments.items():
-                data = container.raw_bytes(file.gather(moment.source))
-                label = f"The checksum of {moment.source.key!r}"
-                facts[position, key] = (label, container.checksum(moment.source, data))
+            name = checkpoint.names[position]
+            for key, source in (entry.contents() | file.extra_tensors(entry)).items():
+                data = container.raw_bytes(file.gather(source))
+                label = f"The checksum of {names.flat_key(name, key)!r}"
+                facts[position, key] = (label, xxhash.xxh3_64_hexdigest(data))
     return facts
 
 
@@ -146,13 +148,13 @@ def write(params: list[Tensor], live: Callable[[], Checkpoint], path: PathLike) 
         facts, contents = facts_of(checkpoint, sharded), _unsharded_contents(checkpoint, params)
         pending = iter(file.tensors_of(checkpoint))
     ranks.check_agreement(facts)
-    writer = ranks.exchange(None)[None]
-    # Only a warning: replicas can drift on GPUs, and refusing would cost the run its checkpoint.
     if difference := ranks.difference(contents):
-        warnings.warn(
-            f"{difference} State that is not sharded is saved as rank {writer} has it.",
-            stacklevel=3,
+        raise CheckpointError(
+            f"{difference} That parameter is not sharded, and one file can hold only one rank's "
+            "state of it. Average its gradient over the ranks, or have each rank save its own "
+            "optimizer.state_dict() with torch.save."
         )
+    writer = ranks.exchange(None)[None]
 
     def fetch(_: Source) -> Tensor:
         return file.gather(next(pending))

@@ -1,22 +1,20 @@
 """Opening a checkpoint of any kind: a state dict, a file or a folder."""
 
 import os
-import pickle
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from safetensors import safe_open
 
 from ..errors import CheckpointError
-from ..interop import torchao
-from . import file, folder
+from . import file, folder, pickles
 from . import state_dict as state_dicts
 from .atomic import PathLike
 from .choosing import Choice, Keys, choose
 from .model import Checkpoint
+from .torch_file import ZIP_MAGIC, TorchFile
 
 FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
 """What Trainer and accelerate call the optimizer's part of a checkpoint folder."""
@@ -24,7 +22,6 @@ FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optim
 _NUMBERED = re.compile(r"optimizer_([1-9]\d*)(\.bin)?")
 """accelerate's names for the optimizers after the first."""
 
-_ZIP = b"PK\x03\x04"
 _OWN_KEYS = ("state", "param_groups", state_dicts.SNAPSHOT, state_dicts.ALGORITHMS)
 
 
@@ -59,8 +56,9 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
     with open(path, "rb") as stream:
         start = stream.read(9)
     # The ninth byte of a safetensors file opens its header, whatever the eight before it are.
-    if start.startswith((_ZIP, b"\x80")) and not start.endswith(b"{"):
-        return _open_dict(_torch_load(path, zipped=start.startswith(_ZIP)), path, optimizer)
+    if start.startswith((ZIP_MAGIC, b"\x80")) and not start.endswith(b"{"):
+        saved = TorchFile(path, str(path))
+        return _open_dict(saved.contents, path, optimizer, saved.build)
     _, checkpoint = choose({(): file.read(path)}, optimizer, repr(str(path)))
     with safe_open(path, "pt", backend="pread") as header:
         return Opened(checkpoint, path, bundled=header.metadata() not in (None, {"format": "pt"}))
@@ -82,39 +80,39 @@ def _optimizer_in(parent: Path, optimizer: str | None) -> tuple[Path, str | None
     raise FileNotFoundError(f"{str(parent)!r} has none of {', '.join(FOLDER_FILES)}.{hint}")
 
 
-def _torch_load(path: Path, zipped: bool) -> object:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-    except MemoryError:
-        raise
-    except Exception as error:  # A damaged pickle can fail in any way.
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and named:
-            if torchao.allow_in_pickles(named[1], str(path)):
-                return _torch_load(path, zipped)
-            raise CheckpointError(
-                f"{str(path)!r} holds {named[1]!r}, which torch.load(weights_only=True) refuses "
-                "because it could run code. If you trust the file, load it yourself and pass the "
-                "state dict."
-            ) from None
-        raise CheckpointError(
-            f"{str(path)!r} is cut short, damaged or not from torch.save ({type(error).__name__})."
-        ) from error
-
-
-def _state_dicts_in(value: object, where: Keys, depth: int) -> Iterator[tuple[Keys, Any]]:
-    if isinstance(value, Mapping) and "param_groups" in value:
-        yield where, value
-    elif depth and isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _state_dicts_in(item, (*where, key), depth - 1)
-
-
-def _open_dict(contents: object, path: Path | None, optimizer: str | None) -> Opened:
+def _state_dicts_in(contents: object) -> dict[Keys, Any]:
     """Training scripts and Lightning keep an optimizer's dict up to two levels down. Wrappers of
-    several optimizers add two more.
+    several optimizers add two more. A container is searched once, however often it is shared.
     """
-    found = dict(_state_dicts_in(contents, (), 2)) or dict(_state_dicts_in(contents, (), 4))
-    where, state_dict = choose(found, optimizer, repr(str(path)) if path else "The dict")
+    found: dict[Keys, Any] = {}
+    level: list[tuple[Keys, Any]] = [((), contents)]
+    seen = {id(contents)}
+    for depth in range(5):
+        below = []
+        for where, value in level:
+            if isinstance(value, Mapping) and "param_groups" in value:
+                found[where] = value
+            elif isinstance(value, Mapping | list | tuple):
+                for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                    if isinstance(item, Mapping | list | tuple) and id(item) not in seen:
+                        seen.add(id(item))
+                        below.append(((*where, key), item))
+        if found and depth == 2:
+            break
+        level = below
+    return found
+
+
+def _open_dict(
+    contents: object,
+    path: Path | None,
+    optimizer: str | None,
+    build: Callable[[Any], Any] = lambda part: part,
+) -> Opened:
+    what = repr(str(path)) if path else "The dict"
+    if isinstance(contents, pickles.Symbolic):
+        build(contents)  # This names the class, if the file is one pickled object.
+    where, found = choose(_state_dicts_in(contents), optimizer, what)
+    state_dict = build(found)
     others = [k for k in state_dict if k not in _OWN_KEYS and "SCALE_VALUE" not in str(k).upper()]
     return Opened(state_dicts.read(state_dict), path, bundled=bool(where or others))

@@ -1,15 +1,19 @@
 """State dicts: reading ours and the stock class's, and the keys that ours adds to torch's."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .. import rules
+from ..callers import frames_of
 from ..errors import CheckpointError
 from ..formats.options import Options, possible
 from ..interop import peers
 from ..rules.base import Algorithm, Group
 from ..state import checks, names, reading
 from ..state.entry import STEP
+from ..state.stamp import STAMP
 from . import identify
 from .model import Checkpoint
 
@@ -28,14 +32,18 @@ def _check_outline(state_dict: object) -> None:
     check_groups(state_dict["param_groups"])
 
 
+def _looks_like_state(value: object) -> bool:
+    """Whether an entry of "state" that no group lists is a parameter's, and not a wrapper's."""
+    stock_keys = {b.stock_key for each in rules.ALGORITHMS.values() for b in each.buffers}
+    return isinstance(value, Mapping) and STEP in value and bool({STAMP, *stock_keys} & {*value})
+
+
 def _split(state_dict: Mapping[str, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
     """The parameters' states, and whatever else is under "state"."""
     listed = {key for group in state_dict["param_groups"] for key in group["params"]}
     states, others = dict[Any, Any](), dict[Any, Any]()
     for key, value in state_dict["state"].items():
-        own = (
-            key in listed or isinstance(key, int) or (isinstance(value, Mapping) and STEP in value)
-        )
+        own = key in listed or isinstance(key, int) or _looks_like_state(value)
         if own and not isinstance(value, Mapping):
             raise CheckpointError("'state' should hold a dict for each parameter.")
         (states if own else others)[key] = value
@@ -95,7 +103,7 @@ def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Che
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}
     algorithms = identify.algorithms(groups, keys, _recorded(state_dict), loading)
-    states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
+    states = dict(zip(saved, reading.fetch_scales(saved.values(), algorithms), strict=True))
     groups = settled_groups(groups, algorithms)
     checkpoint = Checkpoint([], algorithms, names.of_groups(groups), [], extras)
     for group, algorithm in zip(groups, algorithms, strict=True):
@@ -120,8 +128,15 @@ def _recorded(state_dict: Mapping[str, Any]) -> list[str] | None:
 def _apply_edits(checkpoint: Checkpoint, state_dict: Mapping[str, Any]) -> None:
     moments = checkpoint.moments_by_scale_key()
     snapshot = state_dict.get(SNAPSHOT, {})
+    buffers = {buffer.name for each in checkpoint.algorithms for buffer in each.buffers}
+    short_keys = {
+        f"{name}_{moment}" for name, entry in checkpoint.items() for moment in entry.moments
+    }
+    of_moment = re.compile(rf"_({'|'.join(buffers) or 'moment1'})(_root)?_(\d|scale)")
     for key, value in state_dict.items():
         if "SCALE_VALUE" not in str(key).upper():
+            if key in short_keys or of_moment.search(str(key)):
+                raise unknown_scale(key, list(moments))
             continue
         if key in snapshot and checks.number(key, value) == checks.number(key, snapshot[key]):
             continue
@@ -131,20 +146,29 @@ def _apply_edits(checkpoint: Checkpoint, state_dict: Mapping[str, Any]) -> None:
 
 
 def unknown_scale(key: object, known: Sequence[str]) -> CheckpointError:
-    nearest = difflib.get_close_matches(str(key), known, n=1, cutoff=0)
+    nearest = difflib.get_close_matches(str(key)[:200], known, n=1, cutoff=0)
     hint = f"The nearest is {nearest[0]!r}." if nearest else "There are none before the first step."
     return CheckpointError(f"{key!r} is not the scale of any moment. {hint}")
 
 
 def complete(state_dict: dict[str, Any], algorithms: Sequence[Algorithm]) -> None:
-    """Give a state dict of ours its flat scale keys, their snapshot, and its algorithms."""
+    """Give a state dict of ours its flat scale keys, their snapshot, and its algorithms.
+
+    Some stock classes would load it, find none of their keys, and start their moments anew. An
+    empty dict under such a key makes their step raise. Distributed checkpointing stores no empty
+    dict, so older folders lack nothing. Where it flattens the state, torch 2.9 refuses any dict.
+    """
+    infos = (f.f_locals.get("info") for f in frames_of("torch.distributed.checkpoint.state_dict"))
+    placeholders = not any(getattr(info, "flatten_optimizer_state_dict", False) for info in infos)
     groups, (saved, _) = state_dict["param_groups"], _split(state_dict)
     owners = [(key, a) for g, a in zip(groups, algorithms, strict=True) for key in g["params"]]
-    states = dict(zip(saved, reading.fetch_scales(saved.values()), strict=True))
+    states = dict(zip(saved, reading.fetch_scales(saved.values(), algorithms), strict=True))
     flat = {}
     for name, (key, algorithm) in zip(names.of_groups(groups), owners, strict=True):
         state = states.pop(key, {})
-        reading.check_spelling(name, state, algorithm)
+        if placeholders and algorithm.restarts_silently:
+            moments = (b for b in algorithm.buffers if f"{b.name}_scale" in state)
+            saved.get(key, {}).update({buffer.stock_key: {} for buffer in moments})
         for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
             if fmt.shows_scale and getattr(state.get(fmt.key), "dtype", None) is fmt.dtype:
                 flat[names.flat_key(name, fmt.scale_key)] = state[fmt.scale_key]

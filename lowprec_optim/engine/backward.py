@@ -90,6 +90,8 @@ class BackwardHandle:
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._listed: Counter[Tensor] = Counter()
         self._pauses = 0
+        self.kept: set[Tensor] = set()
+        """The parameters whose gradients are kept: they accumulate, or the weights share memory."""
         self._parts: Counter[Tensor] | None = None
         """In how many parts each gradient arrives, where that is several. None until known."""
         self._rehearsal: _Rehearsal | None = None
@@ -133,7 +135,8 @@ class BackwardHandle:
         """The settings at the step's first update."""
         self._listed = Counter(store.params())
         wanted = {param for param in self._listed if param.requires_grad and param.is_leaf}
-        wanted -= memory.overlapping(list(self._listed))  # Backward may still read the other.
+        overlapping = memory.overlapping(list(self._listed))  # Backward may still read the other.
+        self.kept, wanted = (self.kept | overlapping) & wanted, wanted - overlapping
         for param in self._hooks.keys() - wanted:
             self._hooks.pop(param).remove()
         for param in wanted - self._hooks.keys():
@@ -153,6 +156,7 @@ class BackwardHandle:
                 param.grad = None  # So that optimizer.step() can still end this step.
                 raise RuntimeError(f"{store.name(param)!r} {_AGAIN}")
             if self._pauses:
+                self.kept.add(param)
                 return
             if self._parts is None and self._rehearsal is None:
                 self._look_around(store)

@@ -81,6 +81,8 @@ class Stepper:
             return store.ledger.run(plan.transaction(request))
         if len(self._plans) > 2 * sum(len(group["params"]) for group in store.groups):
             self._plans.clear()  # Most are of parameters that have been replaced.
+        if store.ledger.closing:
+            store.ledger.naming.remember(store.groups)
         for each in _rounds(selection):
             request = Request(store, each, grad_factor)
             plan = self._plans[key] = Plan(request, self.runner)

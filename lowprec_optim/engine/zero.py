@@ -4,29 +4,26 @@ ZeRO replaces an optimizer's parameters by flat partitions, and leaves no mark o
 wrapper is therefore looked for among the callers of `step`.
 """
 
-import inspect
-import sys
 from typing import Any
 
+from ..callers import frames_of
 from ..state.store import Store
 
 _WRAPPERS = {"DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"}
 
 
 def _wrapper_of(optimizer: object) -> Any:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals.get("__name__", "").startswith("deepspeed."):
-            caller = frame.f_locals.get("self")
-            partitions = _WRAPPERS & {cls.__name__ for cls in type(caller).__mro__}
-            if partitions and getattr(caller, "optimizer", None) is optimizer:
-                return caller
+    for frame in frames_of("deepspeed"):
+        caller = frame.f_locals.get("self")
+        partitions = _WRAPPERS & {cls.__name__ for cls in type(caller).__mro__}
+        if partitions and getattr(caller, "optimizer", None) is optimizer:
+            return caller
     return None
 
 
 def check(store: Store, clips: bool, in_backward: bool) -> None:
     """Raise if ZeRO is taking this step, with a feature that does not work."""
-    if "deepspeed" not in sys.modules or (wrapper := _wrapper_of(store.optimizer)) is None:
+    if (wrapper := _wrapper_of(store.optimizer)) is None:
         return
     algorithms = list(map(store.algorithm_of, store.groups))
     if getattr(wrapper, "elastic_checkpoint", False):

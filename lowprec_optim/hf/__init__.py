@@ -1,44 +1,51 @@
 """Hugging Face's Trainer. Importing this does not import transformers."""
 
-from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..callers import frames_of
 from ..optimizers.base import Optimizer
-from . import arguments, groups
+from ..optimizers.muon_adamw import MuonAdamW
+from . import arguments
 
 __all__ = ["enable", "optimizer"]
 
 
 class _Factory:
-    """Trainer gives a factory the model, where it gives an optimizer class unnamed parameters."""
+    """What `optimizer` gives to Trainer, which calls it in place of making the param groups.
+
+    It finds that trainer among its callers, and has it make its groups after all.
+    """
 
     def __init__(self, *groups: object, **settings: object) -> None:
         if groups or settings:
-            raise TypeError(
-                "This Trainer does not take optimizer factories. Upgrade transformers, or pass "
-                "optimizers=(lp.AdamW(...), None)."
-            )
+            raise TypeError(_USE_ENABLE)
 
     def __call__(
-        self,
-        model: nn.Module,
-        *_: object,  # axolotl passes the arguments here too.
-        args: Any,
-        cls: type[Optimizer] | None = None,
-        decay_names: Callable[[nn.Module], Collection[str]] | None = None,
-        **options: Any,
-    ) -> Optimizer:
-        import transformers
+        self, model: nn.Module, *_: object, cls: type[Optimizer] | None = None, **options: Any
+    ) -> Any:
+        from transformers import Trainer
 
-        trainer: Any = transformers.Trainer
-        decaying = (decay_names or partial(trainer.get_decay_parameter_names, None))(model)
-        _keep_under_deepspeed(args)
-        cls, settings = arguments.resolve(args, cls, options)
-        return groups.build(cls, model, set(decaying), settings)
+        from .creating import Creator
+        from .loop import Loop
+
+        frame = next(frames_of("transformers.trainer"), None)
+        if frame is None or frame.f_code is not Trainer.create_optimizer.__code__:
+            raise TypeError(_USE_ENABLE)
+        trainer = frame.f_locals["self"]
+        _keep_under_deepspeed(trainer.args)
+        if not any(isinstance(each, Loop) for each in trainer.callback_handler.callbacks):
+            trainer.add_callback(Loop(trainer))
+        return Creator(trainer, partial(Trainer.create_optimizer, trainer), cls, options)(model)
+
+
+_USE_ENABLE = (
+    "This Trainer creates its optimizer in its own way, and lp.hf.optimizer would not get its "
+    "param groups. Use lp.hf.enable(trainer)."
+)
 
 
 def _keep_under_deepspeed(args: Any) -> None:
@@ -62,7 +69,8 @@ def _keep_under_deepspeed(args: Any) -> None:
 def _rehearse(args: Any, cls: type[Optimizer] | None, options: dict[str, Any]) -> Optimizer:
     """An optimizer of nothing. It finds a bad option now, and not after the data has loaded."""
     cls, settings = arguments.resolve(args, cls, options)
-    return groups.build(cls, nn.ParameterList([torch.empty(0, 0, device="cpu")]), {"0"}, settings)
+    group = {"params": [nn.Parameter(torch.empty(0, 0, device="cpu"))]}
+    return cls([group | {"use_muon": True} if issubclass(cls, MuonAdamW) else group], **settings)
 
 
 def optimizer(
@@ -80,7 +88,7 @@ def optimizer(
         raise TypeError(f"Expected TrainingArguments, not {type(args).__name__}.")
     _rehearse(args, cls, options)
     _keep_under_deepspeed(args)
-    return _Factory, {"args": args, "cls": cls, **options}
+    return _Factory, {"cls": cls, **options}
 
 
 def enable(
@@ -104,6 +112,7 @@ def enable(
     """
     import transformers
 
+    from .creating import Creator
     from .loop import Loop
 
     if not isinstance(trainer, transformers.Trainer):
@@ -114,12 +123,14 @@ def enable(
             "This Trainer already has an optimizer. Call lp.hf.enable before train(), and pass "
             "neither `optimizers` nor `optimizer_cls_and_kwargs`."
         )
-    factory, settings = optimizer(trainer.args, cls, **options)
+    optimizer(trainer.args, cls, **options)
     clips = clip_in_step or options.get("max_grad_norm") is not None
     loop = Loop(trainer, clips, options.get("max_grad_norm"), step_in_backward, max_tensor_norm)
     if step_in_backward:
         _rehearse(trainer.args, cls, options).step_in_backward(max_tensor_norm).remove()
-    settings["decay_names"] = trainer.get_decay_parameter_names
-    trainer.optimizer_cls_and_kwargs = factory, settings
+    create = trainer.create_optimizer
+    create = create.create if isinstance(create, Creator) else create
+    trainer.optimizer_cls_and_kwargs = None
+    vars(trainer)["create_optimizer"] = Creator(trainer, create, cls, options)
     trainer.remove_callback(Loop)
     trainer.add_callback(loop)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
+from ..optimizers.schedule_free import AdamWScheduleFree
 from ..state.store import LEDGERS, unwrap
+from .creating import overriding
 
 
 class Loop(TrainerCallback):
@@ -17,10 +19,10 @@ class Loop(TrainerCallback):
     def __init__(
         self,
         trainer: Any,
-        clips: bool,
-        max_grad_norm: float | None,
-        in_backward: bool,
-        max_tensor_norm: float | None,
+        clips: bool = False,
+        max_grad_norm: float | None = None,
+        in_backward: bool = False,
+        max_tensor_norm: float | None = None,
     ) -> None:
         self._trainer, self._clips, self._in_backward = trainer, clips, in_backward
         self._max_grad_norm, self._max_tensor_norm = max_grad_norm, max_tensor_norm
@@ -70,15 +72,17 @@ class Loop(TrainerCallback):
         if self._in_backward:
             self._step_in_backward(optimizer)
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A schedule-free optimizer's result is the average of its weights, not the last ones."""
+        optimizer = unwrap(self._trainer.optimizer)
+        if control.should_training_stop and isinstance(optimizer, AdamWScheduleFree):
+            optimizer.eval()
+
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._undo.close()
 
     def _override(self, **methods: Any) -> None:
-        own = vars(self._trainer)
-        self._undo.callback(own.update, {name: own[name] for name in methods if name in own})
-        for name, method in methods.items():
-            own[name] = method
-            self._undo.callback(own.pop, name)
+        self._undo.enter_context(overriding(self._trainer, **methods))
 
     def _clip_in_step(self, optimizer: Any) -> None:
         """Trainer asks for the norm before the step and logs it after, so the step fills it in."""

@@ -97,6 +97,23 @@ def _take(name: str, state: dict[str, Any], key: str) -> Source:
     return Source.of(f"{name}.{key}", state.pop(key))
 
 
+def _in_rows(maxima: Source, of_squares: Source) -> Source:
+    """AdEMAMix's block maxima, with those of the slow mean in the second row.
+
+    Where the last block is short, bitsandbytes' GPU kernels start the slow mean's maxima one place
+    early, and its CPU code does not. The two means then share the first row's last place, and the
+    GPU leaves a zero at the place of the last block that has ever had a gradient.
+    """
+
+    def read() -> Tensor:
+        rows, used = maxima.read(), of_squares.read().flatten()[: maxima.shape[1]].nonzero()
+        if not len(used) or rows[-1, int(used[-1])] != 0:
+            return rows
+        return rows.flatten().unfold(0, rows.shape[1], 1)[[0, rows.shape[1] - 1]]
+
+    return maxima._replace(read=read)
+
+
 def _moment(name: str, state: dict[str, Any], number: int) -> Source:
     given = state.get(f"state{number}")
     stored = _take(name, state, f"state{number}")
@@ -114,7 +131,10 @@ def _moment(name: str, state: dict[str, Any], number: int) -> Source:
     # AdEMAMix stacks two moments, each with blocks of its own.
     stack = stored.shape[:1] if len(maxima.shape) == 2 else ()
     for block in _BLOCKS:
-        if maxima.shape == (*stack, -(-math.prod(stored.shape[len(stack) :]) // block)):
+        numel = math.prod(stored.shape[len(stack) :])
+        if maxima.shape == (*stack, -(-numel // block)):
+            if stack == (2,) and numel % block:
+                maxima = _in_rows(maxima, _take(name, dict(state), "absmax2"))
             return codebook.decoded(stored, table, maxima, block)
     raise CheckpointError(
         f"{maxima.key!r} has the shape {list(maxima.shape)}, which fits no block size."

@@ -162,14 +162,32 @@ def _settle_steps(found: list[int | str], given: int | None) -> list[int]:
     return [given] * len(found)
 
 
-def _split_master(place: _Place, source: Source) -> tuple[Tensor, Tensor | None]:
+def _extra_bits(store: Store, index: int, masters: Mapping[Tensor, Tensor]) -> int | None:
+    """The `extra_weight_bits` with which a group takes over Paddle's master weights."""
+    group = store.groups[index]
+    bits: int | None = Options.of(group).extra_weight_bits
+    if bits is not None and bits != store.ledger.adopted.get(index, {}).get("extra_weight_bits"):
+        return bits  # The user has chosen how many bits to keep.
+    for param in filter(masters.__contains__, group["params"]):
+        master = masters[param]
+        if master.to(param.dtype).to(master.dtype).allclose(master, 0, 0, equal_nan=True):
+            continue
+        if param.dtype != torch.bfloat16:
+            raise CheckpointError(
+                f"{store.name(param)!r} is {param.dtype}, which cannot hold Paddle's master "
+                "weight. Use fp32 or bf16 weights, or set extra_weight_bits=0 to have it rounded."
+            )
+        bits = 16
+    return bits
+
+
+def _split_master(master: Tensor, param: Tensor, bits: int | None) -> tuple[Tensor, Tensor | None]:
     """A master weight as the parameter and its extra bits will hold it."""
-    master = place.from_paddle(source).read()
-    low_dtype = Options.of(place.group).low_dtype(place.param.dtype)
+    low_dtype = Options(extra_weight_bits=bits).low_dtype(param.dtype)
     if low_dtype is None:
-        return master.to(place.param.dtype), None
+        return master.to(param.dtype), None
     nearest = torch.tensor(dither.NEAREST, dtype=torch.int32, device=master.device)
-    return weights.narrow(master.float(), nearest, place.param.dtype, low_dtype)
+    return weights.narrow(master.float(), nearest, param.dtype, low_dtype)
 
 
 @torch.no_grad()
@@ -201,31 +219,26 @@ def load_paddle(
     entries = {place.name: _entry(place, saved[place.name]) for place in present}
     powers_of = cache(Powers)
     steps = _settle_steps([_step(place, saved[place.name], powers_of) for place in present], step)
-    masters, rounded = [], []
+    sources = {place.param: (place, saved[place.name].master) for place in present}
+    masters = {p: place.from_paddle(s).read() for p, (place, s) in sources.items() if s}
+    positions, groups, bits = iter(range(len(places))), [], dict[Tensor, int | None]()
+    for index, group in enumerate(store.named_groups()):
+        kept = _extra_bits(store, index, masters)
+        bits |= dict.fromkeys(group["params"], kept)
+        listed = [next(positions) for _ in group["params"]]
+        groups.append({**group, "params": listed, "extra_weight_bits": kept})
     for place, count in zip(present, steps, strict=True):
-        entries[place.name].step = count
-        if master := saved[place.name].master:
-            weight, low = _split_master(place, master)
-            masters.append((place.param, weight))
-            if low is not None:
-                entries[place.name].low = Source.of(master.key, low)
-            elif not torch.equal(weight.to(master.dtype), place.from_paddle(master).read()):
-                rounded.append(place.name)
-    if rounded:
-        warnings.warn(
-            f"Paddle's master weights of {len(rounded)} parameters, such as {rounded[0]!r}, are "
-            "rounded to 16 bits. To keep them, use bf16 weights with extra_weight_bits=16, or "
-            "fp32 weights.",
-            stacklevel=3,
-        )
-    positions = iter(range(len(places)))
-    groups = [{**g, "params": [next(positions) for _ in g["params"]]} for g in store.named_groups()]
+        entry, param = entries[place.name], place.param
+        entry.step = count
+        if param in masters:
+            masters[param], low = _split_master(masters[param], param, bits[param])
+            entry.low = None if low is None else Source.of(f"{MASTERS}[{place.name}]", low)
     own = [place.name for place in places]
     checkpoint = Checkpoint(
         groups, [adam.ALGORITHM] * len(groups), own, list(map(entries.get, own))
     )
     writes = live.prepare(store, checkpoint)
-    for param, weight in masters:
+    for param, weight in masters.items():
         writes.append(Write(shards.local(param).copy_, shards.part_like(weight, param)))
     live.install(store, writes)
 

@@ -1,18 +1,19 @@
 """Paddle's optimizer state as it comes: the .pdopt pickle, and the keys of the flat dict."""
 
+import io
 import math
 import os
-import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..checkpoint import state_dict
+from ..checkpoint import pickles, state_dict
 from ..checkpoint.atomic import PathLike
 from ..errors import CheckpointError
 from ..formats.base import FLOATS
@@ -28,39 +29,16 @@ MASTER_SUFFIX = "_fp32_master_0"
 
 _IGNORED = ("LR_Scheduler", "StructuredToParameterName@@")
 _KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join([*MOMENTS, *POWERS])})_\d+")
-_reconstruct = np.empty(0).__reduce__()[0]
-_ALLOWED = {
-    ("numpy.core.multiarray", "_reconstruct"): _reconstruct,
-    ("numpy._core.multiarray", "_reconstruct"): _reconstruct,
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
-    ("builtins", "tuple"): tuple,
-}
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _ALLOWED:
-            return _ALLOWED[module, name]
-        old = module in ("_codecs", "__builtin__")
-        raise CheckpointError(
-            f"The file asks for {module + '.' + name!r:.200}. A pickle can run code, so only "
-            "numpy arrays and tuples are allowed in a .pdopt file."
-            + (" Save it again with paddle.save's default, protocol=4." if old else "")
-        )
+_ALLOWED = {**pickles.NUMPY, "builtins.tuple": pickles.only(tuple, tuple)}
+_ADVICE = "A .pdopt file may hold only numpy arrays, saved with paddle.save's default, protocol=4."
 
 
 def unpickle(path: PathLike) -> Mapping[str, Any]:
-    name = os.fspath(path)
-    with open(name, "rb") as stream:
-        try:
-            contents = _Unpickler(stream).load()
-        except (CheckpointError, OSError):
-            raise
-        except Exception as error:  # A damaged pickle can fail in any way.
-            raise CheckpointError(
-                f"{name!r} is cut short, damaged or not from paddle.save: {error!r:.200}"
-            ) from None
+    name, data = os.fspath(path), Path(path).read_bytes()
+    with pickles.reporting_damage(f"{name!r} is cut short, damaged or not from paddle.save"):
+        pickle = pickles.parse(io.BytesIO(data), name, len(data))
+        del data
+        contents = pickle.build(pickle.contents, _ALLOWED, _ADVICE)
     if not isinstance(contents, Mapping):
         raise CheckpointError(f"{name!r} holds a {type(contents).__name__}, not a dict.")
     return contents

@@ -20,7 +20,7 @@ from . import stock
 def name_parameters(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     """Give an optimizer's parameters the names that they have in `model`."""
     inner = unwrap(optimizer)
-    names = {param: name for name, param in model.named_parameters()}
+    names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     for index, group in enumerate(inner.param_groups):
         for position, param in enumerate(group["params"]):
             if param not in names:
@@ -28,12 +28,11 @@ def name_parameters(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
                     f"Parameter {position} of group {index}, of shape "
                     f"{list(param.shape)}, is not in the model."
                 )
+    if inner in LEDGERS:
+        store_of(inner).set_names(names)
+        return
     for group in inner.param_groups:
         group["param_names"] = [names[param] for param in group["params"]]
-    if ledger := LEDGERS.get(inner):
-        ledger.naming.remember(inner.param_groups)
-        for adopted in ledger.adopted.values():
-            adopted.pop("param_names", None)
 
 
 def to_torch_state_dict(

@@ -38,17 +38,6 @@ class Adafactor(Optimizer):
     ) -> None:
         if lr is not None and relative_step:
             raise ValueError("Cannot combine manual `lr` and `relative_step=True` options")
-        if warmup_init and not relative_step:
-            raise ValueError("`warmup_init=True` requires `relative_step=True`")
-        check_range("learning rate", 0.0 if lr is None else lr)
-        check_range("epsilon value", eps[0])
-        check_range("epsilon value", eps[1])
-        check_range("beta1 value", beta1 or 0.0, 1.0)
-        check_range("weight_decay value", weight_decay)
-        if not clip_threshold > 0:
-            raise ValueError(f"Invalid clip_threshold value: {clip_threshold}. It must be above 0.")
-        if not decay_rate <= 0:
-            raise ValueError(f"Invalid decay_rate value: {decay_rate}. It must be 0 or less.")
         defaults = {
             "lr": lr,
             "eps": eps,
@@ -60,8 +49,22 @@ class Adafactor(Optimizer):
             "relative_step": relative_step,
             "warmup_init": warmup_init,
         }
+        self._check_arguments(defaults)
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        if group["warmup_init"] and not group["relative_step"]:
+            raise ValueError("`warmup_init=True` requires `relative_step=True`")
+        check_range("learning rate", 0.0 if group["lr"] is None else group["lr"])
+        check_range("epsilon value", group["eps"][0])
+        check_range("epsilon value", group["eps"][1])
+        check_range("beta1 value", group["beta1"] or 0.0, 1.0)
+        check_range("weight_decay value", group["weight_decay"])
+        if not (threshold := group["clip_threshold"]) > 0:
+            raise ValueError(f"Invalid clip_threshold value: {threshold}. It must be above 0.")
+        if not (rate := group["decay_rate"]) <= 0:
+            raise ValueError(f"Invalid decay_rate value: {rate}. It must be 0 or less.")
 
     def _check_group(self, group: Group) -> None:
         if group["lr"] is None and not group["relative_step"]:

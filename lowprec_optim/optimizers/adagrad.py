@@ -5,12 +5,16 @@ from torch.optim import Adagrad as TorchAdagrad
 from torch.optim.optimizer import ParamsT
 
 from ..rules import adagrad
-from ..state.settings import MomentDtype, stock_defaults
+from ..rules.base import Group
+from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
 
 
 class Adagrad(Optimizer):
-    """`torch.optim.Adagrad`, with the storage options of `Adam`."""
+    """`torch.optim.Adagrad`, with the storage options of `Adam`.
+
+    It is no subclass of torch's, because DeepSpeed replaces every instance of that by a new one.
+    """
 
     _algorithm = adagrad.ALGORITHM
 
@@ -47,6 +51,9 @@ class Adagrad(Optimizer):
         )
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        stock_defaults(TorchAdagrad, **arguments_in(group, TorchAdagrad))
 
     def share_memory(self) -> None:
         raise RuntimeError(

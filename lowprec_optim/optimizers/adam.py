@@ -4,15 +4,16 @@ from typing import ClassVar
 
 from torch import Tensor
 from torch.optim import Adam as TorchAdam
+from torch.optim import AdamW as TorchAdamW
 from torch.optim.optimizer import ParamsT
 
 from ..rules import adam
 from ..rules.base import Group
-from ..state.settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, stock_defaults
+from ..state.settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, TorchAdam):
     """`torch.optim.Adam`, with a choice of how its moments are stored.
 
     Args:
@@ -69,8 +70,11 @@ class Adam(Optimizer):
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
 
+    def _check_arguments(self, group: Group) -> None:
+        stock_defaults(TorchAdam, **arguments_in(group, TorchAdam))
 
-class AdamW(Adam):
+
+class AdamW(Adam, TorchAdamW):
     """`torch.optim.AdamW`, with the storage options of `Adam`."""
 
     _fixed: ClassVar[Group] = {"decoupled_weight_decay": True}

@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import ademamix
 from ..rules.base import Group
-from ..state.settings import MomentDtype, check_betas, check_range
+from ..state.settings import MomentDtype, check_betas, check_range, moment_dtype_of_bits
 from .base import Optimizer
 
 
@@ -39,9 +39,8 @@ class AdEMAMix(Optimizer):
         backend: str | None = None,
         max_grad_norm: float | None = None,
     ) -> None:
-        if optim_bits not in (8, 32):
-            raise ValueError(f"Invalid optim_bits: {optim_bits!r}. Choose 8 or 32.")
-        moment_dtype = "int8" if optim_bits == 8 and moment_dtype is None else moment_dtype
+        by_bits = moment_dtype_of_bits(optim_bits)
+        moment_dtype = by_bits if optim_bits == 8 and moment_dtype is None else moment_dtype
         slow = {"alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3}
         defaults = {
             "lr": lr,

@@ -1,6 +1,6 @@
 """The base of every optimizer: torch's interface, over the store and the engine."""
 
-import warnings
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +17,7 @@ from ..checkpoint import live, matching
 from ..checkpoint import state_dict as state_dicts
 from ..checkpoint.model import Checkpoint
 from ..checkpoint.template import Template
-from ..engine import clipping, zero
+from ..engine import accelerate, clipping, zero
 from ..engine.backward import HANDLES, BackwardHandle, end_step
 from ..engine.stepper import Stepper
 from ..rules.base import Algorithm, Group
@@ -31,7 +31,7 @@ _NO_JOINT_NORM = (
     "max_grad_norm does not work with step_in_backward: the joint norm is known only when the last "
     "gradient is. Use step_in_backward(max_tensor_norm=...), which clips each tensor alone."
 )
-_NOT_IN_GROUPS = "max_grad_norm is an argument of the optimizer, not of a param group."
+_UNSET = object()
 
 
 class _BetweenSteps:
@@ -50,6 +50,20 @@ class _BetweenSteps:
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         vars(optimizer)[self._name] = value
+
+
+class _Defaults:
+    """`defaults`, which accelerate reads when it is about to replace the optimizer."""
+
+    def __get__(self, optimizer: Any, _: type | None = None) -> Any:
+        if optimizer is None or "defaults" not in vars(optimizer):
+            raise AttributeError("defaults")
+        if sys._getframe(1).f_globals.get("__name__") == accelerate.REPLACING_MODULE:
+            accelerate.check_replacement(optimizer)
+        return vars(optimizer)["defaults"]
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        vars(optimizer)["defaults"] = value
 
 
 class _LastNorm:
@@ -71,6 +85,7 @@ class Optimizer(torch.optim.Optimizer):
     _variables: ClassVar[tuple[str, ...]] = (settings.VARIABLE,)
 
     grad_norm = _LastNorm()
+    defaults: Any = _Defaults()
     state: Any = _BetweenSteps()
     param_groups: Any = _BetweenSteps()
 
@@ -84,17 +99,22 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         self._set_up(Runner(backend), {})
         self._stepper.max_grad_norm = clipping.parse_limit("max_grad_norm", max_grad_norm)
-        super().__init__(
-            params, {**defaults, **settings.storage_defaults(storage, self._variables)}
+        # Some of our classes also inherit from the one that they replace, whose setup is not ours.
+        torch.optim.Optimizer.__init__(
+            self, params, {**defaults, **settings.storage_defaults(storage, self._variables)}
         )
         LEDGERS[self] = self._ledger
         self._store.adopt()
 
     def _set_up(self, runner: Runner, adopted: dict[int, Any]) -> None:
-        self._stepper = Stepper(runner)
+        cls, self._stepper = type(self), Stepper(runner)
+        self._wrapper_limit: object = _UNSET
+        """The `max_grad_norm` that accelerate's wrapper had at the last step."""
         self._template: Template | None = None
         """The last state dict that was handed out."""
-        self._ledger = Ledger(self._algorithm_of, self._fixed, type(self)._after_load, adopted)
+        self._ledger = Ledger(
+            self._algorithm_of, self._fixed, cls._check_loaded, cls._after_load, adopted
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         own: dict[str, Any] = {"_runner": self._stepper.runner, "_adopted": self._ledger.adopted}
@@ -107,7 +127,7 @@ class Optimizer(torch.optim.Optimizer):
         if "_runner" in state:
             self._set_up(state.pop("_runner"), state.pop("_adopted"))
             self._stepper.max_grad_norm = state.pop("_max_grad_norm", None)
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
         LEDGERS[self] = self._ledger
         self.state = defaultdict(LiveState, self.state)
         self._store.adopt()
@@ -174,13 +194,6 @@ class Optimizer(torch.optim.Optimizer):
             extra = sorted(param_group.keys() - {"params", "param_names", *self.defaults})
             raise ValueError(f"A param group has the settings {extra} of another optimizer.")
         self._check_group(param_group)
-        if param_group.get("max_grad_norm") is not None:
-            if self._stepper.max_grad_norm is not None:
-                raise ValueError(
-                    f"{_NOT_IN_GROUPS} ZeroRedundancyOptimizer puts it there, and does not support "
-                    "it: each rank's optimizer sees only some gradients. Use clip_grad_norm_."
-                )
-            warnings.warn(f"{_NOT_IN_GROUPS} There it clips nothing.", stacklevel=2)
         if not {p for group in others for p in group["params"]}.isdisjoint(param_group["params"]):
             raise ValueError("some parameters appear in more than one parameter group")
         borrowed = "param_names" in self._ledger.adopted.get(0, {})
@@ -191,6 +204,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Group) -> None:
         """Refuse a group that this algorithm cannot step."""
+
+    def _check_arguments(self, group: Group) -> None:
+        """Refuse what the constructor would refuse as arguments. As in torch, a group that is
+        added may go beyond that, as with a negative `lr` for gradient ascent.
+        """
+
+    def _check_loaded(self, group: Group, own: Group) -> None:
+        """Check the settings that a checkpoint is about to give to the group `own`."""
+        settings.check_no_foreign_switch(group, self.defaults)
+        # A schedule that ends at 0 can miss it by a rounding error.
+        if isinstance(group.get("lr"), float) and -1e-12 < group["lr"] < 0:
+            group = {**group, "lr": 0.0}
+        self._check_group(group)
+        try:
+            self._check_arguments(own)
+        except ValueError:
+            return  # The user has gone beyond the constructor's limits on purpose.
+        self._check_arguments(group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -210,6 +241,11 @@ class Optimizer(torch.optim.Optimizer):
     @_disable_dynamo
     def _step(self) -> None:
         store, in_backward = self._store, self in HANDLES
+        limit = accelerate.wrapper_attributes(self).get("max_grad_norm", self._wrapper_limit)
+        if limit is not self._wrapper_limit:
+            self.max_grad_norm = self._wrapper_limit = limit
+        for group in store.groups:
+            settings.check_no_misplaced(group, vars(self)["defaults"])
         zero.check(store, clips=self._stepper.max_grad_norm is not None, in_backward=in_backward)
         if in_backward:
             store.settle(store.params())

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..rules import lion
+from ..rules.base import Group
 from ..state.settings import MomentDtype, check_range
 from .base import Optimizer
 
@@ -30,15 +31,18 @@ class Lion(Optimizer):
         backend: str | None = None,
         max_grad_norm: float | None = None,
     ) -> None:
-        check_range("learning rate", lr)
-        check_range("weight_decay value", weight_decay)
-        beta1, beta2 = betas
-        check_range("beta parameter at index 0", beta1, 1.0)
-        check_range("beta parameter at index 1", beta2, 1.0)
-        defaults = {"lr": lr, "betas": (beta1, beta2), "weight_decay": weight_decay}
+        defaults = {"lr": lr, "betas": tuple(betas), "weight_decay": weight_decay}
+        self._check_arguments(defaults)
         if decoupled_weight_decay:
             if not lr:
                 raise ValueError("decoupled_weight_decay divides by the first lr, which is 0.")
             defaults[lion.DECAY_LR] = float(lr)
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        check_range("learning rate", group["lr"])
+        check_range("weight_decay value", group["weight_decay"])
+        beta1, beta2 = group["betas"]
+        check_range("beta parameter at index 0", beta1, 1.0)
+        check_range("beta parameter at index 1", beta2, 1.0)

@@ -1,13 +1,22 @@
 """Muon."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim import Muon as TorchMuon
 from torch.optim.optimizer import ParamsT
 
 from ..rules import muon
 from ..rules.base import Group
-from ..state.settings import MomentDtype, stock_defaults
+from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
+
+
+def muon_defaults(adjust_lr_fn: str | None, **arguments: Any) -> dict[str, Any]:
+    """torch checks the arguments, but before 2.14 it does not know "spectral_unclamped"."""
+    newer = adjust_lr_fn == "spectral_unclamped"
+    defaults = stock_defaults(TorchMuon, adjust_lr_fn=None if newer else adjust_lr_fn, **arguments)
+    return defaults | {"adjust_lr_fn": adjust_lr_fn}
 
 
 def check_settings(group: Group) -> None:
@@ -15,13 +24,10 @@ def check_settings(group: Group) -> None:
         raise ValueError("Number of steps must be less than 100 for computational efficiency")
     if len(group["ns_coefficients"]) != 3:
         raise ValueError("Coefficients must be a tuple of exactly 3 values")
-    if group["adjust_lr_fn"] not in muon.LR_ADJUSTMENTS:
-        raise ValueError(
-            f"Invalid adjust_lr_fn: {group['adjust_lr_fn']!r}. Choose from {muon.LR_ADJUSTMENTS}."
-        )
+    muon.lr_adjustment(group["adjust_lr_fn"], 1, 1)
 
 
-class Muon(Optimizer):
+class Muon(Optimizer, TorchMuon):
     """`torch.optim.Muon`, with the storage options of `Adam`."""
 
     _algorithm = muon.ALGORITHM
@@ -46,8 +52,7 @@ class Muon(Optimizer):
         backend: str | None = None,
         max_grad_norm: float | None = None,
     ) -> None:
-        defaults = stock_defaults(
-            TorchMuon,
+        defaults = muon_defaults(
             lr=lr,
             weight_decay=weight_decay,
             momentum=momentum,
@@ -59,6 +64,9 @@ class Muon(Optimizer):
         )
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        muon_defaults(**arguments_in(group, TorchMuon))
 
     def _check_group(self, group: Group) -> None:
         check_settings(group)

@@ -9,24 +9,41 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import adam, muon
 from ..rules.base import Algorithm, Group
-from ..state.settings import MomentDtype, stock_defaults
+from ..state.names import unwrapped
+from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
-from .muon import check_settings
+from .muon import check_settings, muon_defaults
 
 _HEADS = ("lm_head", "head", "classifier", "score", "conv_out")
 _TOP_HEADS = ("fc", "output", "out")  # Deeper in a model, these name hidden layers.
 _NOT_HIDDEN = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
+def _wrappers(module: nn.Module) -> list[nn.Module]:
+    """A module, the one that it merely wraps (as DDP and torch.compile do), and so on."""
+    children = [child for child in module.children() if any(True for _ in child.parameters())]
+    has_own = any(True for _ in module.parameters(recurse=False))
+    wraps = len(children) == 1 and not has_own and not isinstance(module, nn.ModuleList)
+    return [module, *_wrappers(children[0])] if wraps else [module]
+
+
 def _head(model: nn.Module) -> list[Any]:
     """The output layers: as the model says, else by their names, else the last layer."""
-    if (own := getattr(model, "get_output_embeddings", lambda: None)()) is not None:
-        return [own]
+    wrappers = _wrappers(model)
+    for each in wrappers:
+        if (own := getattr(each, "get_output_embeddings", lambda: None)()) is not None:
+            return [own]
     modules = list(model.named_modules())
-    named = [m for name, m in modules if name.rpartition(".")[2] in _HEADS or name in _TOP_HEADS]
+    named = [m for name, m in modules if name.rpartition(".")[2] in _HEADS]
+    named += (m for each in wrappers for name, m in each.named_children() if name in _TOP_HEADS)
     # A backbone has no head: it ends inside one of a list of blocks.
     blocks = [block for _, each in modules if isinstance(each, nn.ModuleList) for block in each]
-    repeated = {module for block in blocks for module in block.modules() if module is not block}
+    repeated = {
+        module
+        for block in blocks
+        for name, module in block.named_modules()
+        if unwrapped(f"{name}.").strip(".")
+    }
     layers = [m for _, m in modules if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
     return named or [layer for layer in layers[-1:] if layer not in repeated]
 
@@ -82,8 +99,7 @@ class MuonAdamW(Optimizer):
         max_grad_norm: float | None = None,
     ) -> None:
         both = {"lr": lr} | ({} if weight_decay is None else {"weight_decay": weight_decay})
-        defaults = stock_defaults(
-            TorchMuon,
+        defaults = muon_defaults(
             momentum=momentum,
             nesterov=nesterov,
             ns_coefficients=ns_coefficients,
@@ -112,6 +128,12 @@ class MuonAdamW(Optimizer):
             param_group.setdefault(key, value)
         super().add_param_group(param_group)
         del param_group["muon_defaults"]
+
+    def _check_arguments(self, group: Group) -> None:
+        if group["use_muon"]:
+            muon_defaults(**arguments_in(group, TorchMuon))
+        else:
+            stock_defaults(TorchAdamW, **arguments_in(group, TorchAdamW))
 
     def _check_group(self, group: Group) -> None:
         check_settings(group)

@@ -5,11 +5,12 @@ from torch.optim import RMSprop as TorchRMSprop
 from torch.optim.optimizer import ParamsT
 
 from ..rules import rmsprop
-from ..state.settings import MomentDtype, stock_defaults
+from ..rules.base import Group
+from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, TorchRMSprop):
     """`torch.optim.RMSprop`, with the storage options of `Adam`."""
 
     _algorithm = rmsprop.ALGORITHM
@@ -50,3 +51,6 @@ class RMSprop(Optimizer):
         )
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        stock_defaults(TorchRMSprop, **arguments_in(group, TorchRMSprop))

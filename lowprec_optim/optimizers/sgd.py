@@ -5,11 +5,12 @@ from torch.optim import SGD as TorchSGD
 from torch.optim.optimizer import ParamsT
 
 from ..rules import sgd
-from ..state.settings import MomentDtype, stock_defaults
+from ..rules.base import Group
+from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, TorchSGD):
     """`torch.optim.SGD`, with the storage options of `Adam`."""
 
     _algorithm = sgd.ALGORITHM
@@ -47,3 +48,6 @@ class SGD(Optimizer):
         )
         storage = moment_dtype, second_moment, extra_weight_bits
         super().__init__(params, defaults, storage, backend, max_grad_norm)
+
+    def _check_arguments(self, group: Group) -> None:
+        stock_defaults(TorchSGD, **arguments_in(group, TorchSGD))

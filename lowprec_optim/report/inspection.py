@@ -126,7 +126,8 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
     params = dict(zip(checkpoint.names, (p for g in groups for p in g["params"]), strict=False))
     memory, mixed = Memory(), len(set(checkpoint.algorithms)) > 1
     if params:
-        memory.add_weights((p for name, p in params.items() if chosen(name)), inner in HANDLES)
+        kept = HANDLES[inner].kept if inner in HANDLES else None
+        memory.add_weights((p for name, p in params.items() if chosen(name)), kept)
     for algorithm, group, name, entry in checkpoint.walk():
         if chosen(name):
             memory.add_state(entry, algorithm, group, params.get(name))
@@ -134,7 +135,7 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
             kind = rules.class_name([algorithm], decoupled)
             for moment in entry.moments.values():
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
-                own = moment.format, moment.source.shape, moment.scale
+                own = moment.format, moment.source.shape, moment.nbytes, moment.scale
                 rows.append(Row(name, *own, entry.step, group, measured, kind, mixed))
     return Report(checkpoint.optimizer, rows, match, memory)
 

@@ -9,6 +9,7 @@ loss]. In these two, null is a value that was not recorded and "inf" is inf or N
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,13 +20,17 @@ from ..checkpoint.atomic import PathLike
 from .peaks import Key, Sample
 from .signals import Reading
 
-_START = b'{"step":'
+_STARTS = ('{"step":0,"moments":', '{"step":0,"scale":')
+"""How our lines start, with 0 for the step. The first is for a line that names its moments."""
 _FIELDS = ("scale", "absmax", "nonfinite")
 
 
-def _is_ours(line: bytes) -> bool:
-    """Whether a line starts as ours do, however early it was cut."""
-    return _START.startswith(line[: len(_START)].rstrip(b"\n"))
+def _is_cut(line: str, must_name_moments: bool) -> bool:
+    """Whether a line that is not JSON is the beginning of one of ours."""
+    text = re.sub(r"\d+", "0", line.rstrip("\0\n"), count=1)  # A power cut can leave zeros.
+    starts = _STARTS[:1] if must_name_moments else _STARTS
+    has_end = re.search(r"\]\}[^\"]*$", text)
+    return not has_end and any(start.startswith(text[: len(start)]) for start in starts)
 
 
 class Writer:
@@ -33,11 +38,13 @@ class Writer:
         self._path = Path(path).resolve()
         self._keys: list[Key] | None = None
         self._failing = False
-        with open(self._path, "a+b") as stream:
-            stream.seek(0)
-            first = stream.readline(2**16)
-        if not _is_ours(first) or (first.endswith(b"}\n") and b'"moments":' not in first):
-            raise ValueError(f"{os.fspath(path)!r} exists and is not a history. Name another file.")
+        open(self._path, "ab").close()
+        try:
+            next(read(path), None)
+        except ValueError:
+            raise ValueError(
+                f"{os.fspath(path)!r} exists and is not a history. Name another file."
+            ) from None
 
     def append(self, step: int, sample: Sample) -> None:
         """Hand a line to the operating system, which has it even if this process dies."""
@@ -83,15 +90,14 @@ def read(path: PathLike) -> Iterator[tuple[int, Sample]]:
 
     keys: list[Key] | None = None
     cut = None
-    with open(path, "rb") as stream:
+    with open(path, encoding="utf-8-sig", errors="replace") as stream:
         for number, line in enumerate(stream, 1):
             if not line.strip():
                 continue
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
-                # After a power cut, a file can end in zeros.
-                if not _is_ours(line.rstrip(b"\0\n")):
+                if not _is_cut(line, must_name_moments=keys is None):
                     raise damaged(number) from None
                 keys, cut = None, cut or number
                 continue

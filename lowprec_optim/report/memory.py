@@ -1,7 +1,7 @@
 """What training holds in memory, beside what it would hold with the stock class."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +10,11 @@ from torch import Tensor
 from ..formats.base import FLOATS, compute_dtype
 from ..formats.options import Options
 from ..rules.base import Algorithm, Group
-from ..state.entry import Entry, Source
+from ..state.entry import Entry
 from . import words
 
 _IN_FP32 = ("Adafactor", "AdEMAMix")
 """The other stock classes keep their moments in the weight's dtype."""
-
-
-def _bytes(source: Source) -> int:
-    return math.prod(source.shape) * source.dtype.itemsize
 
 
 def _implied_dtype(entry: Entry, group: Group) -> torch.dtype | None:
@@ -43,17 +39,21 @@ class Memory:
     stock_gradients: int | None = None
     elements: int = 0
     in_backward: bool = False
+    """Whether only one gradient is alive at a time."""
     guessed: bool = False
     """Whether some weight was taken to be fp32, for want of knowing."""
 
-    def add_weights(self, params: Iterable[Tensor], in_backward: bool) -> None:
-        sizes, trained = [], []
-        for param in {id(param): param for param in params}.values():
-            self.elements += param.numel()
-            sizes.append(param.numel() * param.element_size())
-            trained += sizes[-1:] * (param.requires_grad or param.grad is not None)
-        self.weights, self.stock_gradients, self.in_backward = sum(sizes), sum(trained), in_backward
-        self.gradients = max(trained, default=0) if in_backward else sum(trained)
+    def add_weights(self, params: Iterable[Tensor], kept: Container[Tensor] | None) -> None:
+        """`kept` is None unless the optimizer steps in backward. It then has the parameters whose
+        gradients are kept even so. Of the others, one gradient is alive at a time.
+        """
+        sizes = {param: param.numel() * param.element_size() for param in params}
+        trained = [param for param in sizes if param.requires_grad or param.grad is not None]
+        freed = [] if kept is None else [sizes[param] for param in trained if param not in kept]
+        self.elements, self.weights = sum(param.numel() for param in sizes), sum(sizes.values())
+        self.stock_gradients = sum(sizes[param] for param in trained)
+        self.gradients = self.stock_gradients - sum(freed) + max(freed, default=0)
+        self.in_backward = bool(freed) and len(freed) == len(trained)
 
     def add_state(
         self, entry: Entry, algorithm: Algorithm, group: Group, param: Tensor | None
@@ -63,11 +63,14 @@ class Memory:
             dtype = compute_dtype(dtype or torch.float32)
         self.guessed |= dtype is None
         for moment in entry.moments.values():
-            self.state += sum(_bytes(moment.sources[key]) for key in moment.format.tensors)
-            self.stock_state += math.prod(moment.source.shape) * (dtype or torch.float32).itemsize
+            self.state += moment.nbytes
+            numel = math.prod(moment.source.shape)
+            stride = moment.format.buffer.stock_stride
+            numel = -(-numel // stride(group)) if stride else numel
+            self.stock_state += numel * (dtype or torch.float32).itemsize
         if entry.low:
-            self.state += _bytes(entry.low)
-            self.extra_bits += _bytes(entry.low)
+            self.state += entry.low.nbytes
+            self.extra_bits += entry.low.nbytes
 
     @property
     def own(self) -> dict[str, int | None]:

@@ -38,6 +38,7 @@ class Row:
     param: str
     format: Format
     shape: tuple[int, ...]
+    bytes: int
     scale: float
     step: int
     group: Group
@@ -54,11 +55,6 @@ class Row:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def bytes(self) -> int:
-        specs = self.format.tensors.values()
-        return sum(math.prod(spec.shape(self.shape)) * spec.dtype.itemsize for spec in specs)
 
     @property
     def dtype(self) -> str:

@@ -1,6 +1,6 @@
 """Following a live optimizer, ours or a stock one, without changing anything in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -16,8 +16,9 @@ from ..formats.options import possible
 from ..formats.stored import Stored
 from ..rules.base import Algorithm, Group
 from ..state import names, stock
+from ..state.entry import SHARE
 from ..state.naming import Naming
-from ..state.stamp import STAMP
+from ..state.stamp import STAMP, Stamp
 from ..state.store import LEDGERS, unwrap
 from ..tensors import shards
 
@@ -108,6 +109,11 @@ def moments(
     stock_moments = stock.moments_of("", state, algorithm, group, tuple(param.shape)).values()
     read = (moment.read() for moment in stock_moments)
     return [each._replace(tensors={**each.tensors, each.format.scale_key: _ONE}) for each in read]
+
+
+def mean_share(state: Mapping[str, Any]) -> float:
+    """How a live state holds a mean of squares: see `state.variance`."""
+    return float(state.get(SHARE, STAMP in state and Stamp.unpack(int(state[STAMP])).variance))
 
 
 def before_updates(

@@ -127,6 +127,8 @@ class Algorithm:
     of `scalars` become state. The others, 0-dim or of the weight's shape, join the rule's `k`."""
     stock_step: type | None = None
     """How the stock class keeps its step count, if it does: `Tensor` or `int`."""
+    restarts_silently: bool = False
+    """Whether the stock class starts a moment anew if the state lacks the moment's key."""
     scalars: Mapping[str, str] = field(default_factory=dict)
     """Further 0-dim state: our private key, and the key in the stock class."""
     implied: Group = field(default_factory=dict)

@@ -46,7 +46,7 @@ def outline(name: str, kinds: Mapping[str, str]) -> Algorithm:
 
 @cache
 def recorded(record: str) -> Algorithm:
-    if not (parts := re.fullmatch(r"(\w+)\((.*)\)", record)):
+    if not (parts := re.fullmatch(r"(\w+)\((.{0,4000})\)", record)):
         raise ValueError(f"Invalid {RECORD}: {record!r:.200}.")
     kinds = dict(item.partition(": ")[::2] for item in parts[2].split(", ") if item)
     markers = frozenset({RECORD})

@@ -14,7 +14,17 @@ from torch import Tensor
 from .base import Algorithm, Buffer, Group, Moments, Progress, Rule, Update, descended
 from .stages import Call, OnWhole, Preview, Stage, Whole
 
-LR_ADJUSTMENTS = (None, "original", "match_rms_adamw")
+LR_ADJUSTMENTS = (None, "original", "match_rms_adamw", "spectral_unclamped")
+
+
+def lr_adjustment(name: object, rows: int, columns: int) -> float:
+    """The factor on the learning rate for a matrix, by the group's `adjust_lr_fn`."""
+    if name not in LR_ADJUSTMENTS:
+        raise ValueError(f"Invalid adjust_lr_fn: {name!r}. Choose from {LR_ADJUSTMENTS}.")
+    if name == "match_rms_adamw":
+        return 0.2 * math.sqrt(max(rows, columns))
+    aspect = rows / max(1, columns)
+    return math.sqrt(aspect if name == "spectral_unclamped" else max(1, aspect))
 
 
 def accumulate(_: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
@@ -64,10 +74,7 @@ def whole(p: Whole) -> Stage:
     group, (lr,) = p.group, p.numbers(float(p.group["lr"]))
     stacked = len(p.shape) == 3 and not group.get("flatten")
     rows, columns = p.shape[1:] if stacked else (p.shape[0], math.prod(p.shape[1:]))
-    if group["adjust_lr_fn"] == "match_rms_adamw":
-        adjustment = 0.2 * math.sqrt(max(rows, columns))
-    else:
-        adjustment = math.sqrt(max(1, rows / max(1, columns)))
+    adjustment = lr_adjustment(group["adjust_lr_fn"], rows, columns)
     (rate,) = yield Call(_times, (lr,), (adjustment,))
     u = (yield Preview(rule(group)._replace(function=accumulate))).bfloat16()
     settings = rows, columns, tuple(group["ns_coefficients"]), group["ns_steps"], group["eps"]
@@ -80,5 +87,6 @@ ALGORITHM = Algorithm(
     rule=rule,
     markers=frozenset({"ns_steps", "ns_coefficients"}),
     whole=whole,
+    restarts_silently=True,
     stacks=True,
 )

@@ -76,4 +76,5 @@ ALGORITHM = Algorithm(
     rule=rule_of(schedule_free, coefficients),
     markers=frozenset({"betas", "warmup_steps", "weight_lr_power", "train_mode"}),
     advance=advance,
+    restarts_silently=True,
 )

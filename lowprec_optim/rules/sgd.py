@@ -32,5 +32,6 @@ ALGORITHM = Algorithm(
     buffers=(_MOMENTUM,),
     rule=rule,
     markers=frozenset({"momentum", "dampening"}),
+    restarts_silently=True,
     rows_alone=lambda group: not (group["momentum"] or group["weight_decay"]),
 )

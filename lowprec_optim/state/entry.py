@@ -1,5 +1,6 @@
 """One parameter's state, wherever it is kept. Full-size tensors are read only when asked for."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -29,6 +30,14 @@ class Source(NamedTuple):
     read: Callable[[], Tensor]
     borrowed: bool = False
     """Whether `read` returns memory that belongs to someone else."""
+    encoded_bytes: int | None = None
+    """If `read` decodes the tensor from another library's storage, the size of that storage."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes where it is kept."""
+        dense = math.prod(self.shape) * self.dtype.itemsize
+        return dense if self.encoded_bytes is None else self.encoded_bytes
 
     @classmethod
     def of(cls, key: str, tensor: object) -> "Source":
@@ -71,6 +80,10 @@ class Moment:
     def source(self) -> Source:
         """The buffer, which has a number for each element."""
         return self.sources[self.format.key]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sources[key].nbytes for key in self.format.tensors)
 
     def read(self, fetch: Callable[[Source], Tensor] = lambda source: source.read()) -> Stored:
         return Stored(self.format, {key: fetch(s) for key, s in self.sources.items()}, self.scale)

@@ -6,8 +6,6 @@ torch leaves `param_names` as it was. DeepSpeed, pruning and densification all d
 from collections.abc import Sequence
 from typing import Any
 
-from torch.utils.weak import WeakIdKeyDictionary
-
 from ..rules.base import Group
 
 
@@ -17,20 +15,24 @@ def _listing(group: Group) -> int:
 
 class Naming:
     def __init__(self) -> None:
-        self._known = WeakIdKeyDictionary()
-        """Each parameter's name, and a hash of the list that it came from."""
+        self._known: dict[int, tuple[object, str, int]] = {}
+        """By `id`: each parameter, its name, and a hash of the list that the name came from.
+
+        A weak reference would not do, since `torch.utils.swap_tensors` refuses a tensor with one.
+        """
 
     def _name(self, param: object, listings: set[int]) -> str | None:
-        name, listing = self._known.get(param, (None, None))
+        _, name, listing = self._known.get(id(param), (None, None, None))
         return name if listing in listings else None  # Else the names themselves were edited.
 
     def remember(self, groups: Sequence[Group]) -> None:
-        listings = set(map(_listing, groups))
+        """Note the present names, and let go of the parameters that have left."""
+        known: dict[int, tuple[object, str, int]] = {}
         for group, aligned in zip(groups, self.aligned(groups), strict=True):
             listing = _listing(group)
             for param, name in zip(group["params"], aligned.get("param_names", ()), strict=False):
-                if self._name(param, listings) is None:
-                    self._known[param] = name, listing
+                known.setdefault(id(param), (param, name, listing))
+        self._known = known
 
     def aligned(self, groups: Sequence[Group]) -> list[dict[str, Any]]:
         """Copies of the groups, in which any `param_names` has one name for each parameter.

@@ -1,6 +1,5 @@
 """Reading one parameter's state, ours or that of the stock class."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
@@ -38,31 +37,17 @@ def known_keys(algorithm: Algorithm) -> frozenset[str]:
     return own_keys(algorithm) | stock_keys(algorithm)
 
 
-def check_spelling(name: str, keys: Iterable[object], algorithm: Algorithm) -> None:
-    """Refuse keys that are nearly ours. Any other that we do not know is some wrapper's."""
-    if not (unknown := set(keys) - known_keys(algorithm)):
-        return
-    ours = [key for key in own_keys(algorithm) if len(key) > 6]
-    for key in map(str, unknown):
-        text = key.lower()
-        nearest = difflib.get_close_matches(text, ours, 1, 0)[0]
-        # Words such as `weight_slow` or `momentum_scale` are near ours too, but have no digit.
-        numbered = any(map(str.isdigit, text)) and difflib.get_close_matches(text, ours, 1, 0.85)
-        if numbered or text.startswith(("moment1_", "moment2_")) or sorted(text) == sorted(nearest):
-            raise CheckpointError(
-                f"The state of {name!r} has {key!r}, which is unknown to {algorithm.name}. Is it "
-                f"{nearest!r}, misspelt? A wrapper's key must differ more from ours."
-            )
-
-
-def fetch_scales(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def fetch_scales(
+    states: Iterable[Mapping[str, Any]], algorithms: Iterable[Algorithm]
+) -> list[dict[str, Any]]:
     """Copies of some states with their scales as floats, fetched in one transfer per device."""
     copies = [dict(state) for state in states]
+    keys = {f"{buffer.name}_scale" for each in set(algorithms) for buffer in each.buffers}
     places = [
         (state, key)
         for state in copies
         for key, value in state.items()
-        if type(value) is Tensor and not value.ndim and _is_scale(key, state)
+        if type(value) is Tensor and not value.ndim and key in keys and STAMP in state
     ]
     for state, key in places:
         checks.has_values(key, state[key])
@@ -73,10 +58,9 @@ def fetch_scales(states: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     return copies
 
 
-def _is_scale(key: object, state: Mapping[str, Any]) -> bool:
-    """A wrapper's `grad_scale` has no buffer beside it."""
-    name = str(key).removesuffix("_scale")
-    return name != str(key) and any(name + end in state for end in ("_root", "_stored", ""))
+def is_placeholder(value: object) -> bool:
+    """Whether this is what our state dicts have under a stock key to stop the stock class."""
+    return isinstance(value, dict) and not value
 
 
 def _source(key: str, value: object) -> Source:
@@ -122,13 +106,13 @@ def read_unchecked(
     name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
 ) -> Entry | None:
     """`read` for a source that checks by itself that it is whole."""
-    check_spelling(name, state, algorithm)
     known = known_keys(algorithm)
     extras = {key: value for key, value in state.items() if key not in known}
     for key, value in extras.items():
         if isinstance(value, Tensor) and value.layout == torch.strided:
             extras[key] = _source(f"{name}.{key}", value)
     state = {key: value for key, value in state.items() if key in known and value is not None}
+    state = {key: value for key, value in state.items() if not is_placeholder(value)}
     if not state:
         return Entry(0, extras=extras) if extras else None
     is_stock = any(buffer.stock_key in state for buffer in algorithm.buffers)

@@ -1,7 +1,6 @@
 """Paddle's scale of a tensor."""
 
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..formats.options import possible
 from . import checks
@@ -9,7 +8,8 @@ from .entry import Moment, Source
 from .store import LEDGERS
 
 _UNSET = -1.0
-_scales = WeakIdKeyDictionary()
+_ATTRIBUTE = "_lowprec_scale"
+"""Where a tensor that is no moment keeps its scale."""
 
 
 def _live(tensor: Tensor) -> tuple[Tensor, Moment] | None:
@@ -30,14 +30,14 @@ def _live(tensor: Tensor) -> tuple[Tensor, Moment] | None:
 def get_scale_value(tensor: Tensor) -> float:
     """The scale of an optimizer's moment buffer. Of any other tensor: what was set, or -1."""
     live = _live(tensor)
-    return float(live[0] if live else _scales.get(tensor, _UNSET))
+    return float(live[0] if live else getattr(tensor, _ATTRIBUTE, _UNSET))
 
 
 def set_scale_value(tensor: Tensor, value: float) -> None:
     """Set a tensor's scale, rounded to fp32. The next step decodes a moment buffer with it."""
     live, scale = _live(tensor), checks.scale("scale", value)
     if live is None:
-        _scales[tensor] = scale
+        setattr(tensor, _ATTRIBUTE, scale)
         return
     live[1].scale = scale
     checks.stays_finite("scale", live[1])

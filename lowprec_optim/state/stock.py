@@ -48,7 +48,8 @@ def _unstacked(source: Source, count: int) -> list[Source]:
     def read(index: int) -> Tensor:
         return source.read()[index]
 
-    return [source._replace(shape=source.shape[1:], read=partial(read, i)) for i in range(count)]
+    one = source._replace(shape=source.shape[1:], encoded_bytes=source.nbytes // count)
+    return [one._replace(read=partial(read, index)) for index in range(count)]
 
 
 def _unflattened(source: Source, stride: int, shape: tuple[int, ...]) -> Source:
@@ -60,10 +61,10 @@ def _unflattened(source: Source, stride: int, shape: tuple[int, ...]) -> Source:
         )
 
     def read() -> Tensor:
-        repeats = stride if source.shape else size
+        repeats = min(stride, size) if source.shape else size
         return source.read().flatten().repeat_interleave(repeats)[:size].view(shape)
 
-    return Source(source.key, shape, source.dtype, read)
+    return Source(source.key, shape, source.dtype, read, encoded_bytes=source.nbytes)
 
 
 def moments_of(
@@ -76,6 +77,9 @@ def moments_of(
         checks.has_values(f"{name}.{key}", value)
         sparse = isinstance(value, Tensor) and value.is_sparse  # SGD's, after sparse gradients.
         sources = [Source.of(f"{name}.{key}", value.to_dense() if sparse else value)]
+        if sparse:
+            held = value._indices().nbytes + value._values().nbytes
+            sources = [sources[0]._replace(encoded_bytes=held)]
         if stride := buffers[0].stock_stride:
             sources = [_unflattened(sources[0], stride(group), shape)]
         elif len(buffers) > 1:

@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import compress, repeat
+from itertools import compress, count, repeat
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class Ledger:
     algorithm_of: Callable[[Group], Algorithm]
     fixed: Group
     """Settings that no checkpoint changes."""
+    check_loaded: Callable[[Any, Group, Group], None]
+    """The optimizer's check of the settings that a checkpoint gives to a group."""
     after_load: Callable[[Any], None]
     """Runs the optimizer's hooks."""
     adopted: dict[int, dict[str, Any]]
@@ -113,6 +115,15 @@ class Store:
 
     def named_groups(self) -> list[dict[str, Any]]:
         return self.ledger.naming.aligned(self.groups)
+
+    def set_names(self, names: Mapping[Tensor, str]) -> None:
+        """Name the parameters. One that `names` lacks is `param_<index>`."""
+        indices = count()
+        for group in self.groups:
+            group["param_names"] = [names.get(p, f"param_{next(indices)}") for p in group["params"]]
+        self.ledger.naming.remember(self.groups)
+        for adopted in self.ledger.adopted.values():
+            adopted.pop("param_names", None)
 
     def owner(self, param: Tensor, group: Group) -> Owner:
         return Owner(self.algorithm_of(group), group, compute_dtype(param.dtype))

@@ -25,6 +25,15 @@ def share_for(buffers: Iterable[Buffer]) -> float:
     return float(not means.keys().isdisjoint(means.values()))
 
 
+def of(buffer: Tensor, mean: Tensor, share: float, resolution: float) -> Tensor:
+    """The variance, from a decoded buffer with this share and resolution, and the mean."""
+    if share == 1:
+        return buffer
+    # A smaller variance than the buffers can resolve would make the next update g / eps.
+    least = (buffer + share * mean.square()) * max(resolution, torch.finfo(buffer.dtype).eps)
+    return (buffer - (1 - share) * mean.square()).maximum(least)
+
+
 def with_share(entry: Entry, share: float) -> Entry:
     """The same moments at a share of 0 or 1. The new buffer is computed when it is read."""
     present, pair = entry.current_share(), entry.square_and_mean()
@@ -34,11 +43,10 @@ def with_share(entry: Entry, share: float) -> Entry:
     dtype, buffer = compute_dtype(square.format.dtype), square.format.buffer
 
     def read() -> Tensor:
-        old, mean_squared = square.read().decode(dtype), mean.read().decode(dtype).square()
-        total = old + present * mean_squared
-        # A smaller variance than the buffers can resolve would make the next update g / eps.
-        least = total * max(square.format.resolution, torch.finfo(dtype).eps)
-        return (old - (1 - present) * mean_squared).maximum(least) if share else total
+        old, mean_value = square.read().decode(dtype), mean.read().decode(dtype)
+        if share:
+            return of(old, mean_value, present, square.format.resolution)
+        return old + present * mean_value.square()
 
     new = Moment.of_floats(buffer, Source(square.source.key, square.source.shape, dtype, read))
     unedited = {buffer.name: new, mean.format.buffer.name: replace(mean, read_scale=None)}

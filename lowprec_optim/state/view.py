@@ -82,6 +82,8 @@ class LiveState(dict[str, Any]):
             if not dict.__contains__(state, key):
                 if aside is not None:
                     new._remember(key, _DELETED)
+            elif reading.is_placeholder(state[key]):
+                continue
             elif aside is None or state[key] is not aside.get(key):
                 new[key] = state[key]
         return new
@@ -97,7 +99,9 @@ class LiveState(dict[str, Any]):
 
     def _own_entry(self, name: str, owner: Owner) -> Entry | None:
         known = reading.known_keys(owner.algorithm)
-        (state,) = reading.fetch_scales([{k: v for k, v in self.items() if k in known}])
+        (state,) = reading.fetch_scales(
+            [{k: v for k, v in self.items() if k in known}], [owner.algorithm]
+        )
         return reading.read(name, state, owner.algorithm, owner.group, live=True)
 
     def _is_edited(self, key: str, owner: Owner) -> bool:

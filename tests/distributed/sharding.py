@@ -85,7 +85,7 @@ def state(opt):
 
 
 def moments(opt):
-    if isinstance(opt, torch.optim.AdamW):
+    if type(opt) is torch.optim.AdamW:
         return [{"moment1": s["exp_avg"], "moment2": s["exp_avg_sq"]} for s in state(opt)]
     return [{k: whole(v) for k, v in opt.moments(p).items()} for p in params_of(opt)]
 

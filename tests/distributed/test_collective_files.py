@@ -148,7 +148,7 @@ def test_state_that_is_wrong_on_one_rank_is_not_saved(tmp_path, culprit, key, va
 
 
 @on_ranks(2)
-def test_unsharded_state_that_differs_between_ranks_is_saved_with_a_warning(tmp_path):
+def test_unsharded_state_that_differs_between_ranks_is_refused(tmp_path):
     model, opt = pair(partly_sharded)
     fit(model, opt, 2, batch=0)
     lp.save(opt, tmp_path / "file")
@@ -156,8 +156,10 @@ def test_unsharded_state_that_differs_between_ranks_is_saved_with_a_warning(tmp_
     lp.load(new, tmp_path / "file")
     assert_identical(state(new), state(opt))
     fit(model, opt, 1)
-    with pytest.warns(UserWarning, match=r"0\.weight_moment1_0.*saved as rank 0 has it"):
+    before = (tmp_path / "file").read_bytes()
+    with pytest.raises(lp.CheckpointError, match=r"0\.weight_moment1_0.*only one rank's"):
         lp.save(opt, tmp_path / "file")
+    assert (tmp_path / "file").read_bytes() == before
 
 
 @either_rank

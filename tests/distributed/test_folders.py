@@ -188,7 +188,10 @@ def test_a_partial_load_of_torchs_checkpoint_raises(
     own = case.options | ({"decoupled_weight_decay": True} if name == "Lion" else {})
     new = case.cls(new_model.parameters(), moment_dtype="fp16", backend="torch", **own)
     fit(new_model, new, own_steps)
-    with pytest.raises(lp.CheckpointError, match=r"partial load.*convert"):
+    error, message = lp.CheckpointError, r"partial load.*convert"
+    if name == "SGD" and not flatten:  # dcp.load itself stops at the empty dict under torch's key.
+        error, message = dcp.CheckpointException, "momentum_buffer"
+    with pytest.raises(error, match=message):
         load_folder(new_model, new, tmp_path, partial=True, **options)
 
 

@@ -122,7 +122,7 @@ def cut(path):
     [
         (".metadata", cut, "cut short or damaged"),
         (".metadata", drop_a_shard, "lacks some shards of .*0.bias.moment1"),
-        ("__0_0.distcp", cut, "cannot be read"),
+        ("__0_0.distcp", cut, "distcp. is cut short"),
         ("__0_0.distcp", lambda path: path.unlink(), "cannot be read.*distcp"),
     ],
 )

@@ -165,3 +165,30 @@ def test_trainer_keeps_ours_under_offload_and_resumes_exactly(tmp_path):
         ):
             with pytest.raises(ValueError, match=message):
                 enabled(tmp_path, settings(**extra), **options)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "outcome"),
+    [
+        (lp.AdamW, {}, True),
+        (lp.Adam, {"weight_decay": 0.1}, False),
+        (lp.Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}, None),
+        (lp.AdamW, {"amsgrad": True}, None),
+        (lp.AdamW, {"max_grad_norm": 1.0}, None),
+        (lp.Lion, {}, None),
+    ],
+)
+def test_accelerates_swap_under_offload_keeps_the_steps_or_raises(
+    cls, options, outcome, monkeypatch
+):
+    from accelerate.utils.deepspeed import map_pytorch_optim_to_deepspeed
+    from deepspeed.ops import adam
+
+    # The real class compiles C++ when it is created.
+    monkeypatch.setattr(adam, "DeepSpeedCPUAdam", lambda groups, **settings: settings)
+    opt = cls([torch.ones(2, requires_grad=True)], **options)
+    if outcome is None:
+        with pytest.raises(RuntimeError, match="zero_force_ds_cpu_optimizer"):
+            map_pytorch_optim_to_deepspeed(opt)
+    else:
+        assert map_pytorch_optim_to_deepspeed(opt).get("adamw_mode", True) is outcome

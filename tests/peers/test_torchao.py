@@ -68,7 +68,7 @@ def test_a_file_in_a_process_that_has_not_imported_torchao(tmp_path, installed):
     hide = "" if installed else "sys.modules['torchao'] = None"
     code = f"import sys, lowprec_optim as lp\n{hide}\nprint(lp.inspect(sys.argv[1]))"
     result = run_python(code, tmp_path)
-    assert "at step 3" in result.stdout if installed else "needs torchao" in result.stderr
+    assert "at step 3" in result.stdout, result.stderr
 
 
 @on_ranks(2)
@@ -83,3 +83,11 @@ def test_shards_of_which_only_some_are_quantized():
     for param in model.parameters():
         for key, moment in zip(KEYS, ours.moments(param).values(), strict=False):
             assert torch.equal(moment.to_local(), decoded(theirs.state[param][key].to_local()))
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
+def test_a_report_gives_the_bytes_that_torchao_holds(name):
+    saved = record(name)["optimizer"]
+    moments = [state[key] for state in saved["state"].values() for key in KEYS]
+    parts = [part for m in moments for part in [*vars(m).values()] or [m]]
+    assert lp.inspect(saved).bytes == sum(part.nbytes for part in parts if torch.is_tensor(part))

@@ -44,7 +44,8 @@ def _obstacles(group: dict[str, Any]) -> Iterator[str]:
 def _needs_internals(cls: Any) -> str | None:
     """Subclasses of torch's classes often override or call a private method that ours lack."""
     code = getattr(inspect.unwrap(cls.step), "__code__", None)
-    if hasattr(cls, "_init_group") or "_init_group" in getattr(code, "co_names", ()):
+    overrides = any("_init_group" in vars(c) for c in cls.__mro__ if c not in cls.ours.__mro__)
+    if overrides or "_init_group" in getattr(code, "co_names", ()):
         return f"{cls.__name__}'s use of _init_group"
     return None
 
@@ -150,7 +151,8 @@ class OfTorch(StandIn):
 
     def _fall_back(self, reason: str) -> None:
         """Go on as the stock class, with the state so far."""
-        if self.max_grad_norm is not None or self in HANDLES:
+        extra_bits = any(group["extra_weight_bits"] for group in self.param_groups)
+        if self.max_grad_norm is not None or self in HANDLES or extra_bits:
             return  # The script uses features of ours, which must not be dropped.
         saved = to_torch_state_dict(self)  # type: ignore[arg-type]
         for settings in (self.defaults, *self.param_groups):

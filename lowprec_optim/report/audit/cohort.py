@@ -43,12 +43,12 @@ class Cohort:
 
     def step(self, setting: Setting, grads: Sequence[Tensor], measure: bool) -> None:
         self._grads.copy_(torch.cat(list(grads)))
-        rule, weights = setting.rule(), torch.cat([track.weights for track in self._tracks])
+        weights = torch.cat([track.weights for track in self._tracks])
         if measure:
-            self._measure(rule, weights)
+            self._measure(setting, weights)
         for layout in self._tracks[0].states:
             self._scratch.copy_(weights)
-            launches = self._prepare(layout, rule, setting.step)
+            launches = self._prepare(layout, setting.rule(layout), setting.step)
             launching.run_now([item for launch in launches for item in launch.start()])
             if self._groups and layout.rescaled:
                 shards.agree_on_peaks([(launch.peaks, self._groups) for launch in launches])
@@ -78,14 +78,14 @@ class Cohort:
             tensors[key] = torch.cat(parts) if parts[0].ndim else torch.stack(parts)[owners, None]
         return {fmt.buffer.name: fmt.decode(tensors, torch.float32) for fmt in layout.formats}
 
-    def _measure(self, rule: Rule, weights: Tensor) -> None:
+    def _measure(self, setting: Setting, weights: Tensor) -> None:
         """Compare the updates that the step is about to make."""
         owners = torch.from_numpy(np.repeat(np.arange(len(self._counts)), self._counts))
         # A rule subtracts the update from the weight. In fp32 that would hide a small error.
         start, layouts = weights.double(), list(self._tracks[0].states)
         ends = {
-            layout: apply(rule, start, self._grads, self._moments(layout, owners))[0]
-            for layout in layouts
+            each: apply(setting.rule(each), start, self._grads, self._moments(each, owners))[0]
+            for each in layouts
         }
         gaps = (ends[self._exact] - (start if each is self._exact else ends[each]) for each in ends)
         squares = torch.stack([torch.linalg.vector_norm(gap, dim=1) for gap in gaps]).square()

@@ -49,9 +49,10 @@ def _take_sparse(grad: Tensor, elements: Tensor) -> Tensor:
     return grad.index_select(0, rows).to_dense().take(places * width + elements % width)
 
 
-def _moments(optimizer: torch.optim.Optimizer, track: Track) -> list[Stored]:
+def _moments(optimizer: torch.optim.Optimizer, track: Track) -> tuple[list[Stored], float]:
     found = watching.moments(optimizer, track.param, track.setting.algorithm, track.setting.group)
-    return [moment for moment in found if moment.format.buffer in track.buffers]
+    share = watching.mean_share(optimizer.state.get(track.param, {}))
+    return [moment for moment in found if moment.format.buffer in track.buffers], share
 
 
 class Follower:
@@ -116,7 +117,7 @@ class Follower:
         place, count = self._counts[id(param)]
         self._forget(id(param))
         track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)
-        track.survey(_moments(optimizer, track), grad.to_dense())
+        track.survey(*_moments(optimizer, track), grad.to_dense())
         kind = *track.states, shards.process_groups(param), track.device
         self._kinds[track] = self._known_kinds.setdefault(kind, len(self._known_kinds))
         self.tracks[id(param)] = track
@@ -160,4 +161,4 @@ class Follower:
     def _survey(self, optimizer: torch.optim.Optimizer, tracks: Sequence[Track]) -> None:
         for track in tracks:
             if track.seen == _FIRST_SURVEY or track.seen % self._pace.survey == 0:
-                track.survey(_moments(optimizer, track))
+                track.survey(*_moments(optimizer, track))

@@ -15,6 +15,7 @@ from ...formats.layout import Layout
 from ...formats.options import Options, layout_of
 from ...formats.stored import Stored
 from ...rules.base import Algorithm, Group, Progress, Role, Rule
+from ...state import variance
 from ...tensors import shards
 from ..grid import Grid, take
 from .sampling import Sample
@@ -35,8 +36,10 @@ class Setting(NamedTuple):
     step: int
     fresh: bool
 
-    def rule(self) -> Rule:
-        return self.algorithm.rule(self.group, Progress(self.step, self.fresh))
+    def rule(self, layout: Layout | None = None) -> Rule:
+        """The rule for moments that are stored in a layout, or else exactly."""
+        resolutions = layout.resolutions if layout else {}
+        return self.algorithm.rule(self.group, Progress(self.step, self.fresh, None, resolutions))
 
 
 def _zeros(layout: Layout, count: int) -> Arrays:
@@ -87,8 +90,11 @@ class Track:
         self._sums: dict[Layout, float] = {}
         self._measured = 0
 
-    def survey(self, moments: Sequence[Stored], grad: Tensor | None = None) -> None:
-        """Renew the sample from the live moments or, if there are none yet, from the gradient."""
+    def survey(self, moments: Sequence[Stored], share: float, grad: Tensor | None = None) -> None:
+        """Renew the sample from the live moments or, if there are none yet, from the gradient.
+
+        `share` says how the moments hold a mean of squares: see `state.variance`.
+        """
         grid = self._grid
         if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
             return
@@ -112,6 +118,11 @@ class Track:
                     and (first := buffer.start(weights, self.setting.group)) is not None
                 ):
                     new.setdefault(buffer.name, first)
+                if buffer.name in new and (mean := new.get(buffer.about or "")) is not None:
+                    resolution = max(
+                        m.format.resolution for m in moments if m.format.buffer is buffer
+                    )
+                    new[buffer.name] = variance.of(new[buffer.name], mean, share, resolution)
             self._store(rows, new)
 
     def _store(self, rows: Tensor, moments: Mapping[str, Tensor]) -> None:
