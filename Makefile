@@ -10,11 +10,10 @@ BIN := $(VENV)/bin
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(CACHE)/xla/bin/python
 BENCH := PATH="$(CACHE)/bench/bin:$$PATH" $(CACHE)/bench/bin/python
 PYTEST := -m pytest -q -n 2
-ON_ANY_TARGET := $(patsubst %,tests/test_%.py,codec numerics scales weights)
+ON_ANY_TARGET := $(patsubst %,tests/formats/test_%.py,codec numerics scales weights)
 # What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
-NOT_ON_OLDEST := xla distributed \
-	$(patsubst %,test_%.py,cli examples frameworks hf history launcher notebooks report*) \
-	$(patsubst %,test_%.py,backward_neighbours callbacks stand_ins)
+NOT_ON_OLDEST := xla distributed cli integrations report/history report/inspect \
+	test_examples.py test_notebooks.py engine/test_backward_conflicts.py
 # A few cases of each test. `SAMPLE=` runs them all.
 SAMPLE ?= --sample
 
@@ -42,7 +41,7 @@ test-xla: xla-env
 # The XLA environment has the oldest torch that we support.
 test-oldest: xla-env
 	OMP_NUM_THREADS=1 $(XLA) $(PYTEST) --dist worksteal $(SAMPLE) -m "not long" \
-		$(NOT_ON_OLDEST:%=--ignore-glob='tests/%') $(ARGS)
+		$(NOT_ON_OLDEST:%=--ignore=tests/%) $(ARGS)
 
 # Against bitsandbytes, torchao, DeepSpeed, TRL and the other large packages.
 test-peers: bench-env

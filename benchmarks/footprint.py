@@ -22,7 +22,9 @@ def state_bytes(opt: torch.optim.Optimizer) -> int:
             return sum(size(getattr(value, name)) for name in value.__tensor_flatten__()[0])
         return value.nbytes if isinstance(value, torch.Tensor) else 0
 
-    return sum(size(value) for state in opt.state.values() for value in state.values())
+    # Our live state shows decoded moments, so the state dict is what tells the stored size.
+    states = opt.state_dict()["state"] if hasattr(opt, "active_backends") else opt.state
+    return sum(size(value) for state in states.values() for value in state.values())
 
 
 def _resident(field: str) -> int:

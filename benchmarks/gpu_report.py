@@ -201,8 +201,13 @@ def main() -> None:
     args.output.parent.mkdir(parents=True, exist_ok=True)
     write("Machine", describe(device), "w")
     timings = ["-m", __spec__.name, "--benchmark-only", "--device", args.device]
-    own = "tests/test_triton.py"
-    generic = [str(p) for p in sorted(ROOT.glob("tests/test_*.py")) if b"target" in p.read_bytes()]
+    own = "tests/backends/test_triton.py"
+    generic = [
+        str(path)
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
+        if b"target" in path.read_bytes()
+        and path.parent.name not in ("distributed", "peers", "xla")
+    ]
     parts = {  # Each with its share of the time that is left.
         "Benchmark": (0.4, partial(run, timings)),
         "Tests of the kernel": (0.6, partial(run_tests, [own, "-k", "not compiles"], device)),

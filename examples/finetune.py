@@ -1,6 +1,5 @@
 """Fine-tune a Hugging Face language model on your text, with torch's AdamW and with ours."""
 
-import codecs
 import sys
 from pathlib import Path
 
@@ -10,15 +9,6 @@ if not __package__:  # Run as a file, not with `python -m`.
 from examples.batches import Collator, open_device
 from examples.language import Windows
 from examples.side_by_side import compare, parser
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
 
 
 def main() -> None:
@@ -32,7 +22,7 @@ def main() -> None:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
-        text = read_text(args.text)
+        text = args.text.read_text(encoding="utf-8-sig")
         tokens = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
         windows = Windows(tokens, Collator(device), args.batch_size)
     except (OSError, ValueError) as error:

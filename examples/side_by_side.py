@@ -82,7 +82,7 @@ def _run(
         times.append(time.perf_counter() - start)
         opt.zero_grad()
         advance()
-    state = sum(t.nbytes for entry in opt.state.values() for t in entry.values())
+    state = lp.inspect(opt, scales_only=True).bytes
     scales = [
         (key, value) for key, value in opt.state_dict().items() if key.endswith("SCALE_VALUE")
     ]

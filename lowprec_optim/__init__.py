@@ -3,13 +3,14 @@
 Only the names below are public.
 """
 
-from . import callbacks, hf
+from . import callbacks, hf, integrations  # noqa: F401
 from .checkpoint.convert import convert
-from .checkpoint.live import load, save
+from .checkpoint.foreign.paddle_names import paddle_names
+from .checkpoint.loading import load
+from .checkpoint.paddle import load_paddle, to_paddle_state_dict
+from .checkpoint.saving import save
+from .checkpoint.to_stock import to_torch_state_dict
 from .errors import CheckpointError
-from .interop.paddle import load_paddle, to_paddle_state_dict
-from .interop.paddle_names import paddle_names
-from .interop.torch import master_weights, name_parameters, to_torch_state_dict
 from .optimizers.adafactor import Adafactor
 from .optimizers.adagrad import Adagrad
 from .optimizers.adam import Adam, AdamW
@@ -23,10 +24,12 @@ from .optimizers.rmsprop import RMSprop
 from .optimizers.schedule_free import AdamWScheduleFree
 from .optimizers.sgd import SGD
 from .report.audit import Audit
-from .report.history import History
-from .report.inspection import Report, inspect
-from .state.expanded import torch_state
-from .state.scale_values import get_scale_value, set_scale_value
+from .report.history.history import History
+from .report.inspect.report import Report, inspect
+from .state.access import get_scale_value, set_scale_value
+from .state.master_weights import master_weights
+from .state.store import name_parameters
+from .state.torch_state import torch_state
 from .version import __version__
 
 __all__ = [

@@ -7,9 +7,10 @@ import importlib
 from functools import cache
 from typing import Any
 
-from .checkpoint.atomic import PathLike
+from .files import PathLike
+from .integrations.trainers import FRAMEWORKS
 from .report.audit import Audit
-from .report.history import History, parse_every
+from .report.history.history import History, parse_every
 
 __all__ = ["attach"]
 
@@ -20,7 +21,7 @@ class Watcher:
     """What `attach` returns.
 
     Attributes:
-        history, audit: Those of the latest training. None before it starts.
+        history, audit: The `History` and `Audit` of the latest training, or None before it starts.
     """
 
     def __init__(self, module: str, every: int, audit: bool, path: PathLike | None) -> None:
@@ -88,19 +89,10 @@ class _ForLightning(Watcher):
                 logger.log_metrics(metrics, step=step - 1)  # Lightning counts from 0.
 
 
-_FRAMEWORKS = {
-    "transformers.trainer": (_ForTransformers, "transformers", "TrainerCallback"),
-    **{
-        f"{package}.trainer.trainer": (_ForLightning, package, "Callback")
-        for package in ("lightning.pytorch", "pytorch_lightning")
-    },
-}
-"""By the module of a `Trainer`: our hooks, and where the class is that its callbacks extend."""
-
-
 @cache
 def _class_for(module: str) -> Any:
-    hooks, package, base = _FRAMEWORKS[module]
+    package, base, _ = FRAMEWORKS[module]
+    hooks = _ForTransformers if package == "transformers" else _ForLightning
     return type("LowprecCallback", (hooks, getattr(importlib.import_module(package), base)), {})
 
 
@@ -119,7 +111,7 @@ def attach(
         every, path: As for `History`. Only the first rank writes the file.
         audit: Whether to run an `Audit` too.
     """
-    modules = [cls.__module__ for cls in type(trainer).__mro__ if cls.__module__ in _FRAMEWORKS]
+    modules = [cls.__module__ for cls in type(trainer).__mro__ if cls.__module__ in FRAMEWORKS]
     if not modules:
         raise TypeError(
             f"Expected a Trainer of transformers or Lightning, not {type(trainer).__name__}."

@@ -85,3 +85,8 @@ class Transaction:
                 if not failed.optional:
                     raise
                 self._stack.pop()
+
+
+def run_now(work: Work) -> None:
+    """Carry out work that nobody else will have to finish, since it writes only to temporaries."""
+    Transaction([], partial(list, work)).finish()

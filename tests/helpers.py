@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from lowprec_optim.state.view import StateView
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 
@@ -83,12 +85,19 @@ def error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+def stored(state):
+    """A parameter's state under our keys. Iterating over it would show the stock class's."""
+    return {**state.own(), **state.extras()} if isinstance(state, StateView) else dict(state)
+
+
 def snapshot(opt):
     """Copies of the weights, the state and the settings."""
     params = params_of(opt)
     return {
         "weights": [p.detach().cpu().clone() for p in params],
-        "state": [{k: v.cpu().clone() for k, v in opt.state.get(p, {}).items()} for p in params],
+        "state": [
+            {k: v.cpu().clone() for k, v in stored(opt.state.get(p, {})).items()} for p in params
+        ],
         "groups": copy.deepcopy(
             [{k: v for k, v in g.items() if k != "params"} for g in opt.param_groups]
         ),

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from examples.batches import Collator
-from examples.finetune import read_text
 from examples.language import Windows
 
 from .helpers import ROOT, run_python
@@ -45,16 +44,7 @@ def test_the_demo_learns_with_a_half_and_a_quarter_of_the_state():
     assert "numba" in output and "SCALE_VALUE" in output
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_files_as_editors_save_them(encoding, tmp_path):
-    (tmp_path / "text").write_bytes("déjà\r\nvu".encode(encoding))
-    assert read_text(tmp_path / "text") == "déjà\nvu"
-
-
-def test_unusable_text_is_explained(tmp_path):
-    (tmp_path / "text").write_bytes("déjà".encode("cp1252"))
-    with pytest.raises(ValueError, match="byte 1 is not UTF-8"):
-        read_text(tmp_path / "text")
+def test_too_short_a_text_is_explained():
     with pytest.raises(ValueError, match="5 tokens, and at least 128"):
         Windows([0] * 5, Collator("cpu"))
 

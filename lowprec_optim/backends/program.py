@@ -40,7 +40,7 @@ class Program:
     layout: Layout
     weight_dtype: torch.dtype
     inputs: tuple[tuple[str, Spec], ...]
-    """What is only read: the gradient, any factor for it, and a whole-tensor stage's results."""
+    """The tensors that are only read: the gradient, any factor for it, and a stage's results."""
     preview: bool = False
     """Whether only the weight is written."""
 
@@ -69,7 +69,7 @@ class Program:
 
     @cached_property
     def peak_count(self) -> int:
-        """The places in a job's row of peaks, one for each rescaled moment and some to spare."""
+        """The length of a job's row of peaks: one for each rescaled moment, and at least three."""
         return max(3, len(self.rescaled))
 
     def keys(self, extent: Extent) -> list[str]:
@@ -77,15 +77,15 @@ class Program:
 
     def advance(self, tensors: Tensors, coefficients: Sequence[Tensor]) -> Update:
         """Decode and apply the rule: the new master weight and each moment's value, unrounded."""
-        dtype, formats = compute_dtype(self.weight_dtype), self.layout.formats
+        dtype = compute_dtype(self.weight_dtype)
         k: dict[str, Any] = {key: tensors[key].to(dtype) for key, _ in self.inputs}
         grad = k.pop(GRAD) * k[GRAD_FACTOR] if GRAD_FACTOR in k else k.pop(GRAD)
         k |= dict(zip(self.form.coefficients, coefficients, strict=True)) | dict(self.form.flags)
-        moments = {fmt.buffer.name: fmt.decode(tensors, dtype) for fmt in formats}
+        moments = self.layout.decode(tensors, dtype)
         master = weights.widen(tensors[WEIGHT], tensors.get(LOW))
         master, new = self.form.function(master, grad, moments, SimpleNamespace(**k))
-        stored = () if self.preview else formats
-        return master, {fmt.key: fmt.to_value(new[fmt.buffer.name]) for fmt in stored}
+        stored = () if self.preview else self.layout.formats
+        return master, {fmt.buffer.name: fmt.to_value(new[fmt.buffer.name]) for fmt in stored}
 
     def encode(self, update: Update, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         """Round what `advance` returned: new contents for all that is written but `unit_scales`."""
@@ -93,10 +93,7 @@ class Program:
         phase = ops.phase(dither.WEIGHT_STREAM)
         weight, low = weights.narrow(master, phase, self.weight_dtype, self.layout.low)
         results = {WEIGHT: weight} if low is None else {WEIGHT: weight, LOW: low}
-        for fmt in self.layout.in_order:
-            if fmt.key in values:
-                results |= fmt.encode(values[fmt.key], {**tensors, **results}, ops)
-        return results
+        return results if self.preview else results | self.layout.encode(values, tensors, ops)
 
 
 class Job(NamedTuple):
@@ -108,27 +105,19 @@ class Job(NamedTuple):
 
 
 def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A vector on a device. Only CUDA may read a temporary's memory without being waited for."""
+    """Copy numbers to a device. Only on CUDA is it safe not to wait for the copy to end."""
     vector = torch.tensor(numbers, dtype=dtype, device="cpu")
     if device.type == "cuda":
         return vector.to(device, non_blocking=True)
     return xla.as_data(vector, device)
 
 
-class Batch(NamedTuple):
-    """Jobs that one program runs together."""
-
-    program: Program
-    device: torch.device
-    jobs: Sequence[Job]
-    sharded: bool = False
-    """Whether other ranks have a say in the peaks."""
-    send: Callable[[tuple[float, ...], torch.dtype, torch.device], Tensor] = send
-    """A step's batches may share one that remembers what it has sent."""
+Send = Callable[[tuple[float, ...], torch.dtype, torch.device], Tensor]
+"""`send`, or a version that remembers what it has sent during one step."""
 
 
 class Launch(Protocol):
-    """A batch that is ready to run. Only the work that it returns changes any state."""
+    """Jobs that are ready to run. Only the work that the methods return changes any state."""
 
     peaks: Tensor
     """fp32 [job, `Program.peak_count`], for the ranks to agree on between the two parts."""
@@ -137,4 +126,4 @@ class Launch(Protocol):
         """The first part of the step, which finds the peaks."""
 
     def finish(self) -> Work:
-        """The rest, after which every buffer matches its scale."""
+        """The second part, after which every buffer matches its scale."""

@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .program import Batch, Launch, Program
+from ..tensors.xla import on_xla
+from .program import WEIGHT, Job, Launch, Program, Send
 from .torch_ops import TorchLaunch
 
 BACKENDS = ("auto", "torch", "numba", "triton")
+"""The backend that users know as "numba" is our own CPU kernel, compiled with llvmlite."""
 _MODULES = {"numba": ".cpu.launch", "triton": ".gpu.launch"}
 _FUSED = {"cpu": "numba", "cuda": "triton"}
 
 
 class Backend(NamedTuple):
     name: str
-    launch: Callable[[Batch], Launch]
+    launch: Callable[..., Any]
+    """Makes a `FusedLaunch` from a table, or else a `Launch` as `_torch_launch` does."""
 
     @property
     def fused(self) -> bool:
@@ -27,20 +30,20 @@ class Backend(NamedTuple):
         return self.name != "torch"
 
 
-def _torch_launch(batch: Batch) -> Launch:
-    wide = batch.program.weight_dtype == torch.float64
-    if batch.device.type == "xla" and not (wide or batch.sharded):
+def _torch_launch(program: Program, job: Job, sharded: bool, send: Send) -> Launch:
+    """`sharded` says whether other ranks have a say in the job's peaks."""
+    if on_xla(job.tensors[WEIGHT]) and program.weight_dtype != torch.float64 and not sharded:
         from .xla_ops import XlaLaunch
 
-        return XlaLaunch(batch)
-    return TorchLaunch(batch)
+        return XlaLaunch(program, job, send)
+    return TorchLaunch(program, job, sharded, send)
 
 
-_TORCH = Backend("torch", _torch_launch)
+TORCH = Backend("torch", _torch_launch)
 
 
 def _prepare(name: str, program: Program, device: torch.device) -> Any:
-    """A backend's launch for a program, or why it has none."""
+    """A backend's launch class for a program, or the exception that says why it has none."""
     outcome = []
 
     def prepare() -> None:
@@ -72,7 +75,7 @@ def parse_backend(backend: object) -> str:
 
 
 class Runner:
-    """An optimizer's way to the backends. Pickled optimizers name this class and its module."""
+    """Chooses an optimizer's backends. Pickled optimizers name this class and its module."""
 
     def __init__(self, backend: object) -> None:
         self.backend = parse_backend(backend)
@@ -85,7 +88,7 @@ class Runner:
 
     def choose(self, program: Program, device: torch.device, addressable: bool) -> Backend:
         """The backend for a program, compiled. Raises if a named one cannot run."""
-        backend = _TORCH
+        backend = TORCH
         if addressable and program.weight_dtype != torch.float64:
             backend = self._compiled.get((program, device)) or self._compile(program, device)
         if backend.fused or device not in self.active:
@@ -94,7 +97,7 @@ class Runner:
 
     def _compile(self, program: Program, device: torch.device) -> Backend:
         name = _FUSED.get(device.type, "torch") if self.backend == "auto" else self.backend
-        backend = _TORCH
+        backend = TORCH
         if name != "torch":
             launch = _prepare(name, program, device)
             if isinstance(launch, Exception):

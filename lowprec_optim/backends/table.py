@@ -5,58 +5,62 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 
 from ..formats import blocks, dither
 from ..transaction import Work
-from .program import WEIGHT, Batch, Launch, Program
+from .program import WEIGHT, Job, Launch, Program
 
-SIZE, ROW, SETTING = "#size", "#row", "#setting"  # Unlike the key of any tensor.
+SIZE, NUMEL, ROW, SETTING = "#size", "#numel", "#row", "#setting"  # No tensor has such a key.
 
 Setting = tuple[int, tuple[float, ...]]
 """A step count, and the coefficients that go with it."""
 
 
 def columns(program: Program) -> dict[str, int]:
-    """The places in a job's row: each tensor's address, its size, its rows' length, its setting.
+    """The columns of a job's row: each tensor's address, and then four numbers.
 
-    With blocks, the size counts a short one as whole, so that any tile has a simple place.
+    `SIZE` is the number of elements if every short block is counted as whole, `ROW` is the length
+    of the tensor's rows, and `SETTING` is an index into the table's settings.
     """
-    return {key: place for place, key in enumerate((*program.tensors, SIZE, ROW, SETTING))}
+    return {key: i for i, key in enumerate((*program.tensors, SIZE, NUMEL, ROW, SETTING))}
+
+
+def row_of(program: Program, job: Job) -> bytes:
+    """A job's row, as int64 numbers. Its tensors are dense, and have one memory order."""
+    weight, addresses = job.tensors[WEIGHT], []
+    size = length = numel = weight.numel()
+    for key in program.tensors:
+        if (tensor := job.tensors[key]).device != weight.device:
+            raise RuntimeError(f"A parameter on {weight.device} has its {key} on {tensor.device}.")
+        addresses.append(tensor.data_ptr())
+    if numel and not all(addresses):
+        raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
+    if program.layout.blocked and numel:
+        count, length = blocks.rows(weight.shape)
+        size = count * blocks.per_row(length) * blocks.BLOCK
+    return array("q", [*addresses, size, numel, max(1, length), 0]).tobytes()
 
 
 class Table:
-    """`rows` has one row per job. `settings` has the dither offsets, then the bits of the
-    coefficients, for each distinct step and group. The tensors are dense, in one memory order.
+    """`rows` has one row for each job. `settings` has the dither's offsets and then the bits of the
+    coefficients, for each distinct step count and group.
     """
 
-    def __init__(self, batch: Batch) -> None:
-        self.program, self.columns = batch.program, columns(batch.program)
-        rows, self._elements = [], list[int]()
-        for tensors, *_ in batch.jobs:
-            for key in batch.program.tensors:
-                if tensors[key].device != batch.device:
-                    raise RuntimeError(
-                        f"A parameter on {batch.device} has its {key} on {tensors[key].device}."
-                    )
-            addresses = [tensors[key].data_ptr() for key in batch.program.tensors]
-            size = length = tensors[WEIGHT].numel()
-            if batch.program.layout.blocked and size:
-                count, length = blocks.rows(tensors[WEIGHT].shape)
-                size = count * blocks.per_row(length) * blocks.BLOCK
-            rows.append([*addresses, size, max(1, length), 0])
-            self._elements.append(tensors[WEIGHT].numel())
-        self.rows = np.array(rows, dtype=np.int64)
+    def __init__(self, program: Program, device: torch.device, rows: Sequence[bytes]) -> None:
+        self.program, self.device, self.columns = program, device, columns(program)
+        self.rows = np.frombuffer(bytearray().join(rows), np.int64).reshape(len(rows), -1)
         self.sizes = self.rows[:, self.columns[SIZE]]
-        # Only an empty tensor may have no address.
-        if not self.rows[self.sizes > 0, : self.columns[SIZE]].all():
-            raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
+
+    def bind_jobs(self, jobs: Sequence[Job]) -> None:
+        """Give each row the setting of its job."""
         distinct: dict[Setting, int] = {}
-        used = [distinct.setdefault((j.step, j.coefficients), len(distinct)) for j in batch.jobs]
+        used = [distinct.setdefault((job.step, job.coefficients), len(distinct)) for job in jobs]
         self.bind({SETTING: used}, list(distinct))
 
     def bind(self, cells: Mapping[str, ArrayLike], settings: Sequence[Setting]) -> None:
-        """Set what changes with each step: the settings, and columns of what is only read."""
+        """Set what changes with each step: the settings, and columns such as the gradients'."""
         for key, values in cells.items():
             self.rows[:, self.columns[key]] = values
         self.settings = array("i")
@@ -78,7 +82,9 @@ class Table:
     def _spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Where each weight starts and ends in memory."""
         starts = self.rows[:, self.columns[WEIGHT]] * (self.sizes > 0)
-        return starts, starts + np.array(self._elements) * self.program.weight_dtype.itemsize
+        return starts, starts + self.rows[
+            :, self.columns[NUMEL]
+        ] * self.program.weight_dtype.itemsize
 
     def weights_overlap(self) -> bool:
         """Whether two jobs share memory, so that they must not run at the same time."""
@@ -88,7 +94,7 @@ class Table:
         return bool((ends[:-1] > starts[1:]).any())
 
     def waves(self) -> NDArray[np.int64]:
-        """Each job's turn: the first that is after all earlier jobs that it shares memory with."""
+        """Number the jobs so that each comes after all earlier ones that share its memory."""
         waves = np.zeros(len(self.rows), dtype=np.int64)
         if self.weights_overlap():
             starts, ends = self._spans()

@@ -18,7 +18,7 @@ from ..formats.piecewise import Piece
 from ..rules.base import Update
 from ..tensors import xla
 from ..transaction import Work, Write
-from .program import WEIGHT, Batch
+from .program import WEIGHT, Job, Program, Send
 
 
 def _indices(like: Tensor) -> Tensor:
@@ -52,28 +52,27 @@ class TorchLaunch:
     pieces or shards is computed twice.
     """
 
-    def __init__(self, batch: Batch) -> None:
-        (job,), program = batch.jobs, batch.program
-        self._batch, self._program, self._tensors = batch, program, job.tensors
-        dtype = compute_dtype(program.weight_dtype)
-        self._coefficients = batch.send(job.coefficients, dtype, batch.device).unbind()
-        self._offsets = batch.send(dither.offsets(job.step), torch.int32, batch.device).unbind()
+    def __init__(self, program: Program, job: Job, sharded: bool, send: Send) -> None:
+        self._program, self._tensors, self._sharded = program, job.tensors, sharded
+        dtype, device = compute_dtype(program.weight_dtype), job.tensors[WEIGHT].device
+        self._coefficients = send(job.coefficients, dtype, device).unbind()
+        self._offsets = send(dither.offsets(job.step), torch.int32, device).unbind()
+        self._zero = send((0.0,), torch.float32, device)[0]
         self._pieces = list(piecewise.split(job.tensors, program.tensors))
         self._kept: Update | None = None
 
     def start(self) -> Work:
-        formats, device = self._program.rescaled, self._batch.device
+        formats = self._program.rescaled
         peaks: list[Tensor] = []
         for piece in self._pieces if formats else ():
             _, values = update = self._program.advance(piece.load(), self._coefficients)
-            own = [finite_size(values[fmt.key]).max() for fmt in formats]
+            own = [finite_size(values[fmt.buffer.name]).max() for fmt in formats]
             peaks = list(map(torch.maximum, peaks, own)) if peaks else own
-            if len(self._pieces) == 1 and not self._batch.sharded:
+            if len(self._pieces) == 1 and not self._sharded:
                 self._kept = update
         if peaks and peaks[0].dtype == torch.float64:
             peaks = [fmt.bounded(peak) for fmt, peak in zip(formats, peaks, strict=True)]
-        zero = self._batch.send((0.0,), torch.float32, device)[0]
-        self.peaks = torch.stack(peaks + [zero] * (self._program.peak_count - len(peaks)))
+        self.peaks = torch.stack(peaks + [self._zero] * (self._program.peak_count - len(peaks)))
         return []
 
     def finish(self) -> Work:

@@ -21,7 +21,7 @@ from ..formats.bits import finite_size, from_bits, to_bits
 from ..formats.blocks import BLOCK
 from ..tensors import xla
 from ..transaction import Work, Write
-from .program import WEIGHT, Batch, Program
+from .program import WEIGHT, Job, Program, Send
 from .tracing import Symbol
 
 _OPS = {"shr": "ShifRight", "where": "Select"}  # torch_xla spells it so.
@@ -163,11 +163,12 @@ class XlaLaunch:
 
     peaks: Tensor
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    def __init__(self, program: Program, job: Job, send: Send) -> None:
+        self._program, self._job, self._send = program, job, send
 
     def start(self) -> Work:
-        program, device, (job,), _, send = self._batch
+        program, job, send = self._program, self._job, self._send
+        device = job.tensors[WEIGHT].device
         # XLA pairs a graph's outputs with its inputs of the same size in order, and copies those
         # that it pairs wrongly. It lists a call's operands last first. It lists outputs by age,
         # which `alias_copy` renews and `copy_` does not.

@@ -1,4 +1,4 @@
 """Optimizer state outside a step.
 
-Each source is read into a `model.Checkpoint`, and each destination is written from one.
+Each source is read into a `contents.Checkpoint`, and each destination is written from one.
 """

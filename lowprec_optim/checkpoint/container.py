@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..files import PathLike
 from ..state.entry import Source
-from .atomic import PathLike
 
 MAX_HEADER_BYTES = 64 * 2**20
 
@@ -105,9 +105,9 @@ def open_tensors(path: PathLike) -> dict[str, Source | None]:
 
     tensors: dict[str, Source | None] = {}
     for key in file.offset_keys():
-        outline = file.get_slice(key)
-        dtype = _DTYPES.get(outline.get_dtype())
+        header = file.get_slice(key)
+        dtype = _DTYPES.get(header.get_dtype())
         tensors[key] = (
-            Source(key, tuple(outline.get_shape()), dtype, partial(read, key)) if dtype else None
+            Source(key, tuple(header.get_shape()), dtype, partial(read, key)) if dtype else None
         )
     return tensors

@@ -5,7 +5,8 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,22 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..formats.base import FLOATS, Format, Spec
+from ..files import PathLike, replacing
+from ..formats import registry
+from ..formats.base import FLOATS, HALVES, Format, Spec
 from ..formats.layout import Layout
 from ..formats.options import Options, layout_of, parse_option
 from ..formats.stored import Stored
-from ..interop import stock
 from ..rules.base import Role
-from ..state import building, checks, variance
-from ..state.entry import Moment, Source
-from ..state.stamp import STAMP, Stamp
-from . import file, sources
+from ..state import checks, variance
+from ..state.entry import Entry, Moment, Source
+from ..state.keys import STAMP
+from ..state.stamp import Stamp
+from . import file, sources, to_stock
 from . import state_dict as state_dicts
-from .atomic import PathLike, replacing
-from .model import Checkpoint
+from .contents import Checkpoint
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
-
-Moments = dict[str, Moment]
-Progress = Callable[[float], None]
 
 
 def convert(
@@ -39,7 +38,7 @@ def convert(
     to: str | torch.dtype,
     *,
     force: bool = False,
-    progress: Progress | None = None,
+    progress: Callable[[float], None] | None = None,
 ) -> None:
     """Write a checkpoint with its moments in another format, atomically. It needs no model.
 
@@ -51,7 +50,7 @@ def convert(
         to: "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
             replaces, which is always written by `torch.save`.
         force: Replace `destination` if it exists.
-        progress: Called as the work advances with the share that is done, from 0 to 1.
+        progress: Called as the work advances with the fraction that is done, from 0 to 1.
     """
     target = _parse_target(to)
     if target == "torch" and Path(destination).suffix.lower() == ".safetensors":
@@ -64,18 +63,16 @@ def convert(
     check_destination(destination, opened, force)
     for key, moment in opened.checkpoint.moments_by_scale_key().items():
         checks.stays_finite(key, moment)
-    checkpoint = opened.checkpoint
-    meter = _Meter(progress)
+    checkpoint, meter = opened.checkpoint, _Meter(progress)
     if target == "torch":
-        watched = _map_entries(
-            checkpoint,
-            lambda moments, _: {key: meter.watch(moment, 1) for key, moment in moments.items()},
-        )
-        _write_stock(watched, destination)
+        _write_stock(meter.watching(checkpoint, 0.0, 1.0), destination)
     else:
-        write(_in_dtype(checkpoint, target, meter), destination)
-    if progress:
-        progress(1.0)
+        options = Options(target)
+        # A scale for the whole tensor takes a pass of its own, before the pass that writes.
+        scaled = options.dtype(torch.float32) in HALVES and not options.asks_for_blocks
+        checkpoint = _in_dtype(meter.watching(checkpoint, 0.0, 0.5 * scaled), target)
+        write(meter.watching(checkpoint, 0.5 * scaled, 1.0), destination)
+    meter.reach(1.0)
 
 
 def _parse_target(to: object) -> str:
@@ -84,9 +81,7 @@ def _parse_target(to: object) -> str:
     try:
         return str(parse_option("moment_dtype", "" if to is None else to))
     except ValueError:
-        raise ValueError(
-            f"Invalid to: {to!r}. Choose 'int8', 'fp16', 'bf16', 'fp32' or 'torch'."
-        ) from None
+        raise ValueError(f"Invalid to: {to!r}. Choose {registry.listed('torch')}.") from None
 
 
 def _check_extra_bits_survive(opened: sources.Opened, destination: PathLike) -> None:
@@ -118,90 +113,80 @@ def check_destination(destination: PathLike, opened: sources.Opened, force: bool
 
 
 class _Meter:
-    """Progress, as the share of elements read."""
+    """Reports progress as the moments are read."""
 
-    def __init__(self, progress: Progress | None) -> None:
-        self._progress, self._done, self._total = progress, 0, 0
+    def __init__(self, progress: Callable[[float], None] | None) -> None:
+        self._progress, self._done = progress, -1.0
 
-    def watch(self, moment: Moment, reads: int) -> Moment:
-        """The same moment, which will be read so many times."""
-        size = math.prod(moment.source.shape)
+    def reach(self, fraction: float) -> None:
+        if self._progress and fraction > self._done:
+            self._progress(fraction)
+            self._done = fraction
 
-        def read() -> Tensor:
-            if self._progress:
-                self._progress(self._done / max(1, self._total))
-            self._done += size
-            return file.gather(moment.source)
+    def _read(self, source: Source, fraction: float) -> Tensor:
+        self.reach(fraction)
+        return source.read()
 
-        self._total += reads * size
-        watched = {moment.format.key: moment.source._replace(read=read)}
-        return replace(moment, sources=moment.sources | watched)
+    def watching(self, checkpoint: Checkpoint, start: float, end: float) -> Checkpoint:
+        """Make one pass over a checkpoint's moments take the progress from `start` to `end`."""
+        moments = checkpoint.moments_by_scale_key().values()
+        *before, total = accumulate((math.prod(m.source.shape) for m in moments), initial=0)
+        for moment, numel in zip(moments, before, strict=True):
+            read = partial(self._read, moment.source, start + (end - start) * numel / max(1, total))
+            moment.sources = moment.sources | {moment.format.key: moment.source._replace(read=read)}
+        return checkpoint
 
 
-def _map_entries(
-    checkpoint: Checkpoint, change: Callable[[Moments, Layout], Moments], rounds: bool = False
-) -> Checkpoint:
-    """`change` is given each parameter's moments, and the layout that its group chooses.
-    `rounds` says that they are to be stored in that.
-    """
+def _layout_for(entry: Entry, options: Options) -> Layout:
+    """There is no model, so the parameter is taken to be like its largest moment."""
+    largest = max((m.source for m in entry.moments.values()), key=lambda s: len(s.shape))
+    dtypes = {m.format.buffer.role: m.source.dtype for m in entry.moments.values()}
+    dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32
+    param = torch.empty(largest.shape, dtype=dtypes.get(Role.COPY, dtype), device="meta")
+    return layout_of(entry.layout.buffers, options._replace(extra_weight_bits=None), param)
+
+
+def _in_dtype(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Only the new scales are found now. Each moment is converted when it is written."""
+    # A moment is several tensors, and may need one other moment, so two results are kept.
+    once = lru_cache(maxsize=2)(lambda conversion: conversion())
+    groups = [{**group, "moment_dtype": dtype} for group in checkpoint.groups]
     entries = list(checkpoint.entries)
-    for group in checkpoint.groups:
-        options = Options.of(group)._replace(extra_weight_bits=None)
+    for group in groups:
         for position in group["params"]:
             if (entry := entries[position]) and entry.moments:
-                # There is no model, so the parameter is taken to be like its largest moment.
-                like = max((m.source for m in entry.moments.values()), key=lambda s: len(s.shape))
-                dtypes = {m.format.buffer.role: m.source.dtype for m in entry.moments.values()}
-                dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32
-                param = torch.empty(like.shape, dtype=dtypes.get(Role.COPY, dtype), device="meta")
-                buffers = tuple(moment.format.buffer for moment in entry.moments.values())
-                layout = layout_of(buffers, options, param)
-                if rounds:
-                    entry = building.before_rounding(entry, layout, variance.share_for(buffers))
-                entries[position] = replace(entry, moments=change(entry.moments, layout))
-    return replace(checkpoint, entries=entries)
+                layout = _layout_for(entry, Options.of(group))
+                entry = variance.before_rounding(entry, layout, variance.weight_for(layout.buffers))
+                moments, earlier = dict(entry.moments), dict[str, Source]()
+                for fmt in layout.in_order:
+                    if not entry.has_format(fmt):
+                        moments[fmt.buffer.name] = _lazily(
+                            moments[fmt.buffer.name], fmt, earlier, once
+                        )
+                    earlier |= moments[fmt.buffer.name].sources
+                entries[position] = replace(entry, moments=moments)
+    return replace(checkpoint, groups=groups, entries=entries)
 
 
-def _in_dtype(checkpoint: Checkpoint, dtype: str, meter: _Meter) -> Checkpoint:
-    """Only the new scales are found now. Each moment is converted when it is written."""
+def _lazily(
+    moment: Moment, fmt: Format, earlier: Mapping[str, Source], once: Callable[..., Stored]
+) -> Moment:
+    """A moment in another format. `earlier` has the tensors of the formats that this one needs."""
+    needed = {key: earlier[key] for other in fmt.needs for key in other.tensors}
+    scale = moment.read(file.gather).scale_in(fmt) if Layout.of((fmt,), None).rescaled else 1.0
 
-    @lru_cache(maxsize=2)  # A moment is several tensors, and may need one other moment.
-    def converted(conversion: Callable[[], Stored]) -> Stored:
-        return conversion()
+    def conversion() -> Stored:
+        others = {key: file.gather(source) for key, source in needed.items()}
+        stored = moment.read(file.gather).convert(fmt, others)
+        if stored.scale != scale:
+            raise CheckpointError(f"{moment.source.key!r} changed while it was converted.")
+        return stored
 
-    def watch(moments: Moments, layout: Layout) -> Moments:
-        twice = {f.buffer.name for f in layout.rescaled if not building.keeps(moments, f)}
-        return {key: meter.watch(moment, 1 + (key in twice)) for key, moment in moments.items()}
+    def source(key: str, spec: Spec) -> Source:
+        shape = spec.shape(moment.source.shape)
+        return Source(key, shape, spec.dtype, lambda: once(conversion).tensors[key])
 
-    def change(moments: Moments, layout: Layout) -> Moments:
-        new, sources = dict(moments), dict[str, Source]()
-        for fmt in layout.in_order:
-            if not building.keeps(moments, fmt):
-                new[fmt.buffer.name] = lazily(
-                    moments[fmt.buffer.name], fmt, sources, fmt in layout.rescaled
-                )
-            sources |= new[fmt.buffer.name].sources
-        return new
-
-    def lazily(moment: Moment, fmt: Format, earlier: Mapping[str, Source], scaled: bool) -> Moment:
-        needed = {key: earlier[key] for key in fmt.reads if key not in fmt.tensors}
-        scale = moment.read(file.gather).scale_in(fmt) if scaled else 1.0
-
-        def conversion() -> Stored:
-            others = {key: file.gather(source) for key, source in needed.items()}
-            stored = moment.read(file.gather).convert(fmt, others)
-            if stored.scale != scale:
-                raise CheckpointError(f"{moment.source.key!r} changed while it was converted.")
-            return stored
-
-        def source(key: str, spec: Spec) -> Source:
-            shape = spec.shape(moment.source.shape)
-            return Source(key, shape, spec.dtype, lambda: converted(conversion).tensors[key])
-
-        return Moment(fmt, needed | {key: source(key, s) for key, s in fmt.tensors.items()}, scale)
-
-    groups = [{**group, "moment_dtype": dtype} for group in checkpoint.groups]
-    return _map_entries(_map_entries(replace(checkpoint, groups=groups), watch, True), change)
+    return Moment(fmt, needed | {key: source(key, s) for key, s in fmt.tensors.items()}, scale)
 
 
 def write(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -213,18 +198,19 @@ def write(checkpoint: Checkpoint, path: PathLike) -> None:
 
 
 def _state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
-    state = {}
+    states = {}
     for group, algorithm in zip(checkpoint.groups, checkpoint.algorithms, strict=True):
         for position in group["params"]:
             if entry := checkpoint.entries[position]:
                 own = {key: file.gather(source).cpu() for key, source in entry.contents().items()}
-                formats = [moment.format for moment in entry.moments.values()]
+                digest, formats = Stamp.digest(algorithm, entry.layout), entry.layout.formats
                 dtype = next(d for d in reversed(FLOATS) if not any(f.narrows(d) for f in formats))
-                own[STAMP] = Stamp.of(entry, algorithm, dtype)
-                state[position] = own | stock.extras_of(entry)
-    state_dict = {"state": state | checkpoint.extras, "param_groups": checkpoint.groups}
-    state_dicts.complete(state_dict, checkpoint.algorithms)
-    return state_dict
+                stamp = Stamp(digest, dtype, entry.is_template, bool(entry.weight_after_edits()))
+                states[position] = (
+                    {**own, STAMP: stamp.pack(), **to_stock.extras_of(entry)},
+                    formats,
+                )
+    return state_dicts.assemble(checkpoint.groups, checkpoint.algorithms, states, checkpoint.extras)
 
 
 def _write_stock(checkpoint: Checkpoint, path: PathLike) -> None:
@@ -234,7 +220,7 @@ def _write_stock(checkpoint: Checkpoint, path: PathLike) -> None:
             "save lp.master_weights(optimizer, model).",
             stacklevel=3,
         )
-    _torch_save(stock.state_dict_of(checkpoint), path)
+    _torch_save(to_stock.state_dict_of(checkpoint), path)
 
 
 def _torch_save(state_dict: Mapping[str, Any], path: PathLike) -> None:

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from .. import rules
 from ..errors import CheckpointError
+from ..files import PathLike, replacing
 from ..formats.options import Options
 from ..rules.base import Algorithm, Group
-from ..state import checks, names, reading
-from ..state.entry import STEP, Entry, Source
+from ..state import checks, reading
+from ..state.entry import Entry, Source
+from ..state.keys import SCALE_SUFFIX, STEP, flat_key, is_scale_key, own_keys
 from ..tensors import shards
 from . import container, identify, manifest, state_dict
-from .atomic import PathLike, replacing
-from .model import Checkpoint
+from .contents import Checkpoint
 
 
 def _extra_key(name: str, key: str) -> str:
@@ -25,15 +26,15 @@ def _extra_key(name: str, key: str) -> str:
 
 
 def extra_tensors(entry: Entry) -> dict[str, Source]:
-    """Those of a wrapper's entries that are tensors of the file. The others are in the manifest."""
+    """The entries of wrappers that become tensors of the file. The others go into the manifest."""
     return {k: v for k, v in entry.extras.items() if isinstance(k, str) and isinstance(v, Source)}
 
 
 def tensors_of(checkpoint: Checkpoint) -> list[Source]:
-    """The tensors that its file holds, under their keys, a parameter at a time."""
+    """The tensors of a checkpoint's file, under their flat keys, one parameter after another."""
     sources: list[Source] = []
     for name, entry in checkpoint.items():
-        sources += (s._replace(key=names.flat_key(name, k)) for k, s in entry.contents().items())
+        sources += (s._replace(key=flat_key(name, k)) for k, s in entry.contents().items())
         sources += (s._replace(key=_extra_key(name, k)) for k, s in extra_tensors(entry).items())
     return sources
 
@@ -66,7 +67,7 @@ def write_to(stream: BinaryIO, checkpoint: Checkpoint, fetch: Callable[[Source],
         moment.format.file_version for moment in checkpoint.moments_by_scale_key().values()
     )
     extras = _extras(checkpoint)
-    if extras or any(entry.current_share() for _, entry in checkpoint.items()):
+    if extras or any(entry.weight_after_edits() for _, entry in checkpoint.items()):
         versions.append(2)
     contents = {
         "format_version": max(versions),
@@ -108,7 +109,7 @@ def write(
 
 def _read_manifest(path: PathLike, tensors: dict[str, Source | None]) -> dict[str, Any]:
     if manifest.KEY not in tensors:
-        ours = any(key.endswith(names.SCALE_SUFFIX) for key in tensors)
+        ours = any(key.endswith(SCALE_SUFFIX) for key in tensors)
         raise CheckpointError(
             f"{os.fspath(path)!r} has no {manifest.KEY!r} tensor. "
             + (
@@ -133,10 +134,8 @@ class _Tensors:
 
     def __init__(self, tensors: Mapping[str, Source | None], checksums: Mapping[str, str]) -> None:
         for key in tensors.keys() - checksums.keys():
-            if "SCALE_VALUE" in key.upper():
-                raise state_dict.unknown_scale(
-                    key, [k for k in checksums if k.endswith(names.SCALE_SUFFIX)]
-                )
+            if is_scale_key(key):
+                raise checks.unknown_scale(key, [k for k in checksums if k.endswith(SCALE_SUFFIX)])
             raise CheckpointError(f"{key!r} was added to the file after it was saved.")
         if missing := sorted(checksums.keys() - tensors.keys()):
             raise CheckpointError(f"{missing[0]!r} is missing from the file.")
@@ -183,18 +182,18 @@ class _Tensors:
 
 
 def _read_entry(name: str, tensors: _Tensors, algorithm: Algorithm, group: Group) -> Entry | None:
-    if names.flat_key(name, STEP) not in tensors.left:
+    if flat_key(name, STEP) not in tensors.left:
         return None
     state: dict[str, Any] = {}
-    for key in sorted(reading.own_keys(algorithm)):
-        if (flat := names.flat_key(name, key)) in tensors.left:
-            scale = flat.endswith(names.SCALE_SUFFIX)
+    for key in sorted(own_keys(algorithm)):
+        if (flat := flat_key(name, key)) in tensors.left:
+            scale = flat.endswith(SCALE_SUFFIX)
             state[key] = tensors.take_scale(flat) if scale else tensors.take(flat)
     return reading.read_unchecked(name, state | {STEP: state[STEP].read()}, algorithm, group)
 
 
 def read(path: PathLike) -> Checkpoint:
-    """Check a file's outline and scales. Each buffer is checked when it is read."""
+    """Check a file's header, manifest and scales. Each buffer is checked when it is read."""
     found = container.open_tensors(path)
     contents = _read_manifest(path, found)
     try:

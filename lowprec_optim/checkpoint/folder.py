@@ -16,13 +16,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import CheckpointError
+from ..files import PathLike
 from ..state.entry import Source
-from . import manifest, pickles, torch_file
+from ..state.keys import is_scale_key
+from . import manifest
 from . import state_dict as state_dicts
-from .atomic import PathLike
 from .choosing import Keys, choose
-from .model import Checkpoint
-from .torch_file import TorchFile
+from .contents import Checkpoint
+from .foreign import pickles, torch_file
+from .foreign.torch_file import TorchFile
 
 _GROUPS = "param_groups"
 
@@ -89,13 +91,13 @@ def _extents(folder: Path, storage_data: Any) -> dict[str, dict[Any, _Extent]]:
     return extents
 
 
-def _leaf(key: str, outline: _Fields, extents: dict[Any, _Extent]) -> _Leaf:
-    if not outline.state:
+def _leaf(key: str, metadata: _Fields, extents: dict[Any, _Extent]) -> _Leaf:
+    if not metadata.state:
         return _Leaf(key, extents)
     # An empty shard can have the offsets of a full one.
-    boxes = ((chunk["offsets"], chunk["sizes"]) for chunk in outline["chunks"])
+    boxes = ((chunk["offsets"], chunk["sizes"]) for chunk in metadata["chunks"])
     chunks = {offsets: shape for offsets, shape in boxes if math.prod(shape)}
-    return _Leaf(key, extents, outline["properties"][0], outline["size"], chunks)
+    return _Leaf(key, extents, metadata["properties"][0], metadata["size"], chunks)
 
 
 def _tree(folder: Path) -> _Tree:
@@ -196,7 +198,7 @@ def _optimizers(node: _Tree, where: Keys = ()) -> Iterator[tuple[Keys, _Tree]]:
 def _nested(node: _Tree, folder: Path) -> dict[str, Any]:
     wanted = (_GROUPS, state_dicts.SNAPSHOT, state_dicts.ALGORITHMS)
     state_dict: dict[str, Any] = {
-        key: _values(child, folder) if key in wanted or "SCALE_VALUE" in str(key).upper() else None
+        key: _values(child, folder) if key in wanted or is_scale_key(key) else None
         for key, child in node.items()
     }
     state_dicts.check_groups(state_dict[_GROUPS])

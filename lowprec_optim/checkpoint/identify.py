@@ -6,17 +6,15 @@ from .. import rules
 from ..errors import CheckpointError
 from ..rules import adam, ademamix, lion, sgd
 from ..rules.base import Algorithm, Group
-from ..rules.declared import RECORD
-from ..state.entry import STEP
-from ..state.reading import stock_keys
-from ..state.stamp import STAMP
+from ..rules.declared import DECLARATION
+from ..state.keys import STAMP, STEP, stock_keys
 
 _ADAM_SETTINGS = {"lr", "betas", "eps", "weight_decay"}
 
 
 def _is_stock(algorithm: Algorithm, group: Group, keys: set[str], loading: bool) -> bool:
     """Whether another library's group, whose states have these keys, is of an algorithm."""
-    known = stock_keys(algorithm) - {STEP}
+    known = set(stock_keys(algorithm))
     if keys and keys.isdisjoint(known):
         # Only SGD without momentum can have a state that is all some wrapper's.
         return algorithm is sgd.ALGORITHM and "nesterov" in group and not group.get("momentum")
@@ -43,9 +41,9 @@ def algorithms(
     """The algorithm of each group: as `recorded` by name, or else as the groups and the `keys` of
     their states show. The algorithm of the optimizer that is `loading` is tried first.
     """
-    if any(RECORD in group for group in groups):
+    if any(DECLARATION in group for group in groups):
         try:
-            return [rules.declared.recorded(str(group.get(RECORD))) for group in groups]
+            return [rules.declared.parse(str(group.get(DECLARATION))) for group in groups]
         except ValueError as error:
             raise CheckpointError(f"In 'param_groups': {error}") from None
     if isinstance(recorded, list | tuple) and len(recorded) == len(groups):

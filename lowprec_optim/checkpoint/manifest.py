@@ -11,9 +11,9 @@ import xxhash
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..formats.registry import latest_file_version
 
 KEY = "__lowprec__"
-FORMAT_VERSION = 2
 MAX_BYTES = 64 * 2**20
 MAX_DEPTH = 32
 
@@ -99,10 +99,10 @@ def loads(text: bytes) -> dict[str, Any]:
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if type(version) is not int or version < 1:
         raise CheckpointError(f"{KEY!r} is damaged: it has no format version.")
-    if version > FORMAT_VERSION:
+    if version > latest_file_version():
         raise CheckpointError(
             f"The file has format version {version}, and this lowprec_optim reads up to "
-            f"{FORMAT_VERSION}. Upgrade lowprec_optim."
+            f"{latest_file_version()}. Upgrade lowprec_optim."
         )
     if contents.pop("checksum", None) != _digest(contents):
         raise CheckpointError(f"{KEY!r} is damaged or was changed: its checksum does not match.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..errors import CheckpointError
 from ..rules.base import Group
 from ..state import names
-from .model import Checkpoint
+from .contents import Checkpoint
 
 
 def _check_count(checkpoint: Checkpoint, groups: Sequence[Group]) -> None:

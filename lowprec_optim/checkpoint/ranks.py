@@ -13,13 +13,13 @@ import xxhash
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..files import PathLike
 from ..formats.options import Options
-from ..state import names
 from ..state.entry import Source
+from ..state.keys import flat_key
 from ..tensors import shards
 from . import container, file
-from .atomic import PathLike
-from .model import Checkpoint
+from .contents import Checkpoint
 
 _Value = TypeVar("_Value")
 
@@ -132,7 +132,7 @@ def _unsharded_contents(checkpoint: Checkpoint, params: list[Tensor]) -> Facts:
             name = checkpoint.names[position]
             for key, source in (entry.contents() | file.extra_tensors(entry)).items():
                 data = container.raw_bytes(file.gather(source))
-                label = f"The checksum of {names.flat_key(name, key)!r}"
+                label = f"The checksum of {flat_key(name, key)!r}"
                 facts[position, key] = (label, xxhash.xxh3_64_hexdigest(data))
     return facts
 

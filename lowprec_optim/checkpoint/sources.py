@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from ..errors import CheckpointError
-from . import file, folder, pickles
+from ..files import PathLike
+from ..state.keys import is_scale_key
+from . import file, folder
 from . import state_dict as state_dicts
-from .atomic import PathLike
 from .choosing import Choice, Keys, choose
-from .model import Checkpoint
-from .torch_file import ZIP_MAGIC, TorchFile
+from .contents import Checkpoint
+from .foreign import pickles
+from .foreign.torch_file import ZIP_MAGIC, TorchFile
 
 FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
 """What Trainer and accelerate call the optimizer's part of a checkpoint folder."""
@@ -114,5 +116,5 @@ def _open_dict(
         build(contents)  # This names the class, if the file is one pickled object.
     where, found = choose(_state_dicts_in(contents), optimizer, what)
     state_dict = build(found)
-    others = [k for k in state_dict if k not in _OWN_KEYS and "SCALE_VALUE" not in str(k).upper()]
+    others = [k for k in state_dict if k not in _OWN_KEYS and not is_scale_key(k)]
     return Opened(state_dicts.read(state_dict), path, bundled=bool(where or others))

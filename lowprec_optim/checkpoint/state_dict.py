@@ -1,6 +1,5 @@
 """State dicts: reading ours and the stock class's, and the keys that ours adds to torch's."""
 
-import difflib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,20 +7,24 @@ from typing import Any
 from .. import rules
 from ..callers import frames_of
 from ..errors import CheckpointError
-from ..formats.options import Options, possible
-from ..interop import peers
+from ..formats.base import Format
+from ..formats.options import Options
 from ..rules.base import Algorithm, Group
 from ..state import checks, names, reading
-from ..state.entry import STEP
-from ..state.stamp import STAMP
+from ..state.keys import STAMP, STEP, flat_key, is_scale_key
+from ..tensors import memory
 from . import identify
-from .model import Checkpoint
+from .contents import Checkpoint
+from .foreign import quantized
 
 SNAPSHOT = "scale_snapshot"
 ALGORITHMS = "lowprec_algorithms"
 
+ParamState = tuple[dict[str, Any], Sequence[Format]]
+"""One parameter's dict, and the formats of its moments."""
 
-def _check_outline(state_dict: object) -> None:
+
+def _check_structure(state_dict: object) -> None:
     if not isinstance(state_dict, Mapping):
         raise CheckpointError(f"A state dict should be a dict, not {type(state_dict).__name__}.")
     for key, kind in (("state", Mapping), ("param_groups", Sequence)):
@@ -96,9 +99,9 @@ def _names_in_order(group: Group) -> Group:
 
 def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Checkpoint:
     """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
-    _check_outline(state_dict)
+    _check_structure(state_dict)
     saved, extras = _split(state_dict)
-    state_dict = peers.as_stock({**state_dict, "state": saved})
+    state_dict = quantized.as_stock({**state_dict, "state": saved})
     saved = state_dict["state"]
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}
@@ -134,25 +137,24 @@ def _apply_edits(checkpoint: Checkpoint, state_dict: Mapping[str, Any]) -> None:
     }
     of_moment = re.compile(rf"_({'|'.join(buffers) or 'moment1'})(_root)?_(\d|scale)")
     for key, value in state_dict.items():
-        if "SCALE_VALUE" not in str(key).upper():
+        if not is_scale_key(key):
             if key in short_keys or of_moment.search(str(key)):
-                raise unknown_scale(key, list(moments))
+                raise checks.unknown_scale(key, list(moments))
             continue
         if key in snapshot and checks.number(key, value) == checks.number(key, snapshot[key]):
             continue
         if key not in moments:
-            raise unknown_scale(key, list(moments))
+            raise checks.unknown_scale(key, list(moments))
         moments[key].scale = checks.scale(key, value)
 
 
-def unknown_scale(key: object, known: Sequence[str]) -> CheckpointError:
-    nearest = difflib.get_close_matches(str(key)[:200], known, n=1, cutoff=0)
-    hint = f"The nearest is {nearest[0]!r}." if nearest else "There are none before the first step."
-    return CheckpointError(f"{key!r} is not the scale of any moment. {hint}")
-
-
-def complete(state_dict: dict[str, Any], algorithms: Sequence[Algorithm]) -> None:
-    """Give a state dict of ours its flat scale keys, their snapshot, and its algorithms.
+def assemble(
+    groups: list[dict[str, Any]],
+    algorithms: Sequence[Algorithm],
+    states: Mapping[int, ParamState],
+    others: Mapping[Any, Any],
+) -> dict[str, Any]:
+    """Our state dict: torch's two keys, the flat scales, their snapshot, and the algorithms.
 
     Some stock classes would load it, find none of their keys, and start their moments anew. An
     empty dict under such a key makes their step raise. Distributed checkpointing stores no empty
@@ -160,18 +162,22 @@ def complete(state_dict: dict[str, Any], algorithms: Sequence[Algorithm]) -> Non
     """
     infos = (f.f_locals.get("info") for f in frames_of("torch.distributed.checkpoint.state_dict"))
     placeholders = not any(getattr(info, "flatten_optimizer_state_dict", False) for info in infos)
-    groups, (saved, _) = state_dict["param_groups"], _split(state_dict)
     owners = [(key, a) for g, a in zip(groups, algorithms, strict=True) for key in g["params"]]
-    states = dict(zip(saved, reading.fetch_scales(saved.values(), algorithms), strict=True))
-    flat = {}
+    scales, left = {}, dict(states)
     for name, (key, algorithm) in zip(names.of_groups(groups), owners, strict=True):
-        state = states.pop(key, {})
-        if placeholders and algorithm.restarts_silently:
-            moments = (b for b in algorithm.buffers if f"{b.name}_scale" in state)
-            saved.get(key, {}).update({buffer.stock_key: {} for buffer in moments})
-        for fmt in (fmt for buffer in algorithm.buffers for fmt in possible(buffer)):
-            if fmt.shows_scale and getattr(state.get(fmt.key), "dtype", None) is fmt.dtype:
-                flat[names.flat_key(name, fmt.scale_key)] = state[fmt.scale_key]
-    # With no values in it, distributed checkpointing does not look for it in older folders.
-    record: dict[str, Any] = {f"{index} {each.name}": {} for index, each in enumerate(algorithms)}
-    state_dict |= {**flat, SNAPSHOT: flat, ALGORITHMS: record}
+        state, formats = left.pop(key, ({}, ()))
+        for fmt in formats:
+            if placeholders and algorithm.restarts_silently:
+                state[fmt.buffer.stock_key] = {}
+            if fmt.shows_scale:
+                checks.has_values(fmt.scale_key, state[fmt.scale_key])
+                scales[flat_key(name, fmt.scale_key)] = state[fmt.scale_key]
+    flat = dict(zip(scales, memory.fetch(list(scales.values())), strict=True))
+    return {
+        "state": {key: state for key, (state, _) in states.items()} | dict(others),
+        "param_groups": groups,
+        **flat,
+        SNAPSHOT: flat,
+        # Distributed checkpointing does not look in older folders for a dict that has no values.
+        ALGORITHMS: {f"{index} {each.name}": {} for index, each in enumerate(algorithms)},
+    }

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from ..terminal import PROGRAM
 from ..version import __version__
 from . import convert, inspect, run, set_scale
-from .common import PROGRAM, Parser
+from .common import Parser
 
 COMMANDS = (inspect, convert, set_scale, run)
 

@@ -10,15 +10,9 @@ from functools import wraps
 from typing import Any, NoReturn
 
 from ..checkpoint.choosing import Choice
-from ..report import words
-
-PROGRAM = "lowprec-optim"
+from ..terminal import say
 
 Handler = Callable[[argparse.Namespace], int]
-
-
-def complain(kind: str, message: object) -> None:
-    print(f"{PROGRAM}: {kind}: {words.plain(' '.join(str(message).splitlines()))}", file=sys.stderr)
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,7 +22,7 @@ class Parser(argparse.ArgumentParser):
         self._negative_number_matcher = re.compile(r"-(\.?\d|inf$)")
 
     def error(self, message: str) -> NoReturn:
-        complain("error", f"{message}. See '{self.prog} --help'.")
+        say(f"error: {message}. See '{self.prog} --help'.")
         self.exit(2)
 
 
@@ -54,7 +48,7 @@ def with_plain_errors(handler: Handler) -> Handler:
     def guarded(args: argparse.Namespace) -> int:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+                warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
                 status = handler(args)
             sys.stdout.flush()
             return status
@@ -63,10 +57,10 @@ def with_plain_errors(handler: Handler) -> Handler:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except KeyboardInterrupt:
-            complain("error", "Interrupted.")
+            say("error: Interrupted.")
             return 130
         except (ValueError, OSError, ImportError, MemoryError) as error:
-            complain("error", str(error) or type(error).__name__)
+            say(f"error: {str(error) or type(error).__name__}")
             return 1
 
     return guarded

@@ -5,7 +5,9 @@ import os
 from typing import Any
 
 from ..checkpoint.convert import convert
+from ..formats import registry
 from ..report import words
+from ..terminal import printable
 from .common import add_source, source_of, with_plain_errors
 
 
@@ -19,8 +21,8 @@ def add_to(subparsers: Any) -> None:
     parser.add_argument(
         "--to",
         required=True,
-        type=lambda text: text.lower().replace("8bit", "int8"),
-        choices=("int8", "fp16", "bf16", "fp32", "torch"),
+        type=lambda text: registry.canonical(text.lower()) or text.lower(),
+        choices=(*registry.MOMENT_DTYPES, "torch"),
         help="the moments' dtype, or 'torch' for the state dict of torch's own optimizer",
     )
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")
@@ -43,5 +45,5 @@ def run(args: argparse.Namespace) -> int:
             progress=lambda done: bar.update(task, completed=done),
         )
     size = words.size(os.path.getsize(args.destination))
-    print(f"Wrote {words.plain(args.destination)} ({args.to}, {size}).")
+    print(f"Wrote {printable(args.destination)} ({args.to}, {size}).")
     return 0

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.atomic import replacing
+from ..files import replacing
 from ..report import extras
-from ..report.inspection import Report, inspect
+from ..report.inspect.report import Report, inspect
 from .common import add_source, source_of, with_plain_errors
 
 _IMAGES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
@@ -41,8 +41,8 @@ def _show(report: Report) -> None:
 
         Console().print(report)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(str(report).encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        print(report)
 
 
 @with_plain_errors

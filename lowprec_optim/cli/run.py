@@ -15,12 +15,13 @@ from typing import Any
 
 from ..backends.runner import parse_backend
 from ..formats.options import parse_option
-from ..state.settings import VARIABLE
-from . import launcher
-from .launcher import peers, stand_ins, watch
-from .launcher.orders import Orders
+from ..formats.registry import MOMENT_DTYPES
+from ..integrations import launcher
+from ..integrations.launcher import peers, reporting, stand_ins
+from ..integrations.launcher.options import LaunchOptions
+from ..optimizers.settings import VARIABLE
 
-_STARTUP = Path(__file__).absolute().with_name("distributed_startup")
+_STARTUP = Path(launcher.__file__).absolute().with_name("startup")
 _REPLACEABLE = ("torch", *stand_ins.OF_TORCH, *peers.LIBRARIES, "none")
 
 
@@ -33,7 +34,7 @@ def add_to(subparsers: Any) -> None:
         "--moment-dtype",
         type=_checked(partial(parse_option, "moment_dtype")),
         metavar="DTYPE",
-        help=f"int8, fp16, bf16 or fp32 (default: {VARIABLE}, else int8 in place of an 8-bit "
+        help=f"{', '.join(MOMENT_DTYPES)} (default: {VARIABLE}, else int8 in place of an 8-bit "
         "class, else each weight's own dtype)",
     )
     add("--second-moment", type=str.lower, choices=("root", "linear"), help="how it is stored")
@@ -118,9 +119,9 @@ def _run(args: argparse.Namespace) -> int:
         os.environ[VARIABLE] = args.moment_dtype
     options = {key: vars(args)[key] for key in ("second_moment", "extra_weight_bits", "backend")}
     replace = [name for name in dict.fromkeys(args.replace or ["torch"]) if name != "none"]
-    descriptor, witness = tempfile.mkstemp(prefix="lowprec-optim-")
+    descriptor, stepped_marker = tempfile.mkstemp(prefix="lowprec-optim-")
     os.close(descriptor)
-    Orders(replace, options, args.audit, witness).publish()
+    LaunchOptions(replace, options, args.audit, stepped_marker).publish()
     paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     launcher.install()
@@ -130,6 +131,6 @@ def _run(args: argparse.Namespace) -> int:
         program()
     finally:
         if os.getpid() == process:  # A fork of the script ends here too.
-            watch.finish(witness)
-            Path(witness).unlink(missing_ok=True)
+            reporting.finish(stepped_marker)
+            Path(stepped_marker).unlink(missing_ok=True)
     return 0

@@ -3,10 +3,12 @@
 import argparse
 from typing import Any
 
-from ..checkpoint import convert, sources, state_dict
-from ..checkpoint.model import Checkpoint
+from ..checkpoint import convert, sources
+from ..checkpoint.contents import Checkpoint
 from ..report import words
-from ..state import checks, names
+from ..state import checks
+from ..state.keys import SCALE_SUFFIX, flat_scale_key
+from ..terminal import printable
 from .common import add_source, source_of, with_plain_errors
 
 # The power of a moment that the update is proportional to, where it has one.
@@ -32,7 +34,7 @@ def _effect(checkpoint: Checkpoint, key: str, factor: float) -> str:
         (moment, entry.moments, algorithm)
         for algorithm, _, name, entry in checkpoint.walk()
         for moment in entry.moments
-        if names.flat_scale_key(name, moment) == key
+        if flat_scale_key(name, moment) == key
     )
     if algorithm.name in ("Lion", "Muon"):
         return "The next update keeps its size (a factor of 1), but its direction can change."
@@ -60,8 +62,8 @@ def run(args: argparse.Namespace) -> int:
             f"{args.source!r} is torch's own checkpoint, which has no scales. Convert it first."
         )
     moments = checkpoint.moments_by_scale_key()
-    if key not in moments and (key := key + names.SCALE_SUFFIX) not in moments:
-        raise state_dict.unknown_scale(args.key, list(moments))
+    if key not in moments and (key := key + SCALE_SUFFIX) not in moments:
+        raise checks.unknown_scale(args.key, list(moments))
     moment = moments[key]
     old, moment.scale = moment.scale, checks.scale(key, args.value)
     checks.stays_finite(key, moment)
@@ -71,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"A scale <= 0 means unscaled. {effect} If you mean it, use --force.")
     convert.check_destination(args.destination, opened, args.force)
     convert.write(checkpoint, args.destination)
-    print(f"{words.plain(key)}: {old:.9g} -> {moment.scale:.9g}")
+    print(f"{printable(key)}: {old:.9g} -> {moment.scale:.9g}")
     print(effect)
     print(_effect(checkpoint, key, factor))
-    print(f"Wrote {words.plain(args.destination)}.")
+    print(f"Wrote {printable(args.destination)}.")
     return 0

@@ -1,5 +1,5 @@
-"""Parameters whose whole-tensor stages run side by side, so that they share launches and
-collectives. A parameter that no cached launch can take is a bundle of one.
+"""Running the stages of several parameters side by side, so that they share launches and
+collectives. A parameter that has no stage, but needs temporaries, is a bundle of one.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.program import GRAD_FACTOR
+from ..backends.driver import Launches
+from ..backends.program import GRAD_FACTOR, Send
 from ..backends.runner import Runner
 from ..formats import weights
 from ..formats.base import GRAD, Format, compute_dtype
@@ -19,35 +20,10 @@ from ..formats.layout import LOW
 from ..rules.base import Role
 from ..rules.stages import Call, OnWhole, Preview, Stage, Totals, Whole
 from ..tensors import cuts, memory, shards
-from . import launching, stacks
-from .member import Member
+from ..transaction import Work
+from . import stacks
 from .norms import local_norm
-
-
-def bundles(members: Mapping[int, Member]) -> Iterator[list[int]]:
-    """Places in bundles whose temporaries stay small, and which are the same on every rank."""
-    kinds: dict[object, list[int]] = {}
-    overlapping = memory.overlapping([member.param for member in members.values()])
-    for place in sorted(members, key=lambda place: -members[place].param.numel()):
-        param = members[place].param
-        order = tuple(cut.group for cut in cuts.cuts_of(param))
-        kind = members[place].algorithm, order, shards.local(param).device
-        kinds.setdefault(place if param in overlapping else kind, []).append(place)
-    for places in kinds.values():
-        first, bundle, size = members[places[0]].param, list[int](), 0
-        groups = shards.process_groups(first)
-        # A CPU has no launches to save, and gets new pages for temporaries that are large.
-        on_cpu = 2**22 if members[places[0]].algorithm.stacks else 2**19
-        limit = on_cpu if first.is_cpu and not groups else 2**25
-        for group in groups:
-            limit *= group.size()
-        for place in places:
-            if bundle and size + members[place].param.numel() > limit:
-                yield bundle
-                bundle, size = [], 0
-            bundle.append(place)
-            size += members[place].param.numel()
-        yield bundle
+from .param_step import ParamStep
 
 
 def _without_autocast(device: str) -> AbstractContextManager[object]:
@@ -59,15 +35,15 @@ def _decoded(stored: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> 
     return (fmt.decode({fmt.key: stored, fmt.scale_key: scale}, dtype),)
 
 
-class _Part:
-    """The `Whole` of one member."""
+class _Staged:
+    """One parameter, as its stage sees it. This implements `Whole`."""
 
-    def __init__(self, member: Member, numbers: Callable[..., Sequence[Tensor]]) -> None:
-        self.member, self._numbers = member, numbers
-        self._weight, self._dtype = shards.local(member.param), compute_dtype(member.param.dtype)
-        self.formats = {fmt.buffer.name: fmt for fmt in member.layout.formats}
-        self.group, self.step, self.shape = member.group, member.step, tuple(member.param.shape)
-        self.cuts = cuts.cuts_of(member.param)
+    def __init__(self, step: ParamStep, numbers: Callable[..., Sequence[Tensor]]) -> None:
+        self._of, self._numbers = step, numbers
+        self._weight, self._dtype = shards.local(step.param), compute_dtype(step.param.dtype)
+        self.formats = {fmt.buffer.name: fmt for fmt in step.layout.formats}
+        self.group, self.step, self.shape = step.group, step.step, tuple(step.param.shape)
+        self.cuts = cuts.cuts_of(step.param)
         self.factors: dict[str, Tensor] = {}
 
     @cached_property
@@ -75,22 +51,22 @@ class _Part:
         return cuts.box(self.shape, self.cuts)
 
     def grad(self) -> Tensor:
-        grad, factor = self.member.inputs[GRAD], self.member.inputs.get(GRAD_FACTOR)
+        grad, factor = self._of.inputs[GRAD], self._of.inputs.get(GRAD_FACTOR)
         return memory.readable(grad) if factor is None else grad.to(self._dtype) * factor
 
     def weight(self) -> Tensor:
-        low = shards.local(self.member.state[LOW]) if self.member.layout.low else None
+        low = shards.local(self._of.state[LOW]) if self._of.layout.low else None
         return weights.widen(memory.readable(self._weight), low)
 
     def decodings(self) -> Iterator[tuple[str, Call]]:
-        """What gives each of its `factors`."""
+        """For each of `factors`, its name and the call that decodes it."""
         for name, fmt in self.formats.items():
             if fmt.buffer.role is Role.FACTOR:
-                tensors = self.member.state[fmt.key], self.member.state[fmt.scale_key]
+                tensors = self._of.state[fmt.key], self._of.state[fmt.scale_key]
                 yield name, Call(_decoded, tensors, (fmt, self._dtype))
 
     def scratch(self) -> Tensor:
-        return memory.empty_like(self._weight, self._dtype, self.member.layout.memory_format)
+        return memory.empty_like(self._weight, self._dtype, self._of.layout.memory_format)
 
     def squares(self, tensor: Tensor) -> Tensor:
         return local_norm(tensor).square()
@@ -109,8 +85,8 @@ class _Part:
 
 
 class Workspace:
-    """Memory that one round of previews after another writes to. On a CPU, getting new pages for
-    each would take longer than computing them.
+    """Scratch memory that each round of previews reuses. On a CPU, getting new pages for a preview
+    would take longer than computing it.
     """
 
     def __init__(self) -> None:
@@ -129,41 +105,40 @@ class Workspace:
 class Bundle:
     def __init__(
         self,
-        members: Sequence[Member],
+        steps: Sequence[ParamStep],
         runner: Runner,
-        send: Callable[..., Tensor],
-        history: cuts.History,
+        send: Send,
+        log: cuts.Log,
         workspace: Workspace | None = None,
     ) -> None:
         self._workspace = workspace
-        self._members, self._runner, self._send = members, runner, send
-        self._collectives = cuts.Collectives(history)
+        self._steps, self._runner, self._send = steps, runner, send
+        self._collectives = cuts.Collectives(log)
 
     @cached_property
-    def _parts(self) -> list[_Part]:
+    def _staged(self) -> list[_Staged]:
         send = self._send
         numbers = cache(lambda *arguments: send(*arguments).unbind())
-        parts = [_Part(member, numbers) for member in self._members]
+        parts = [_Staged(step, numbers) for step in self._steps]
         calls = {(part, name): call for part in parts for name, call in part.decodings()}
         for (part, name), (factor,) in stacks.results(calls).items():
             part.factors[name] = factor
         return parts
 
     def _previews(self, asked: dict[int, Preview]) -> dict[int, Tensor]:
-        outs, orders = {index: self._parts[index].scratch() for index in asked}, []
+        outs, jobs = {index: self._staged[index].scratch() for index in asked}, []
         outs = self._workspace.instead_of(outs) if self._workspace else outs
         for index, (rule, inputs) in asked.items():
-            member = self._members[index]
-            member = member._replace(rule=rule, inputs={**member.inputs, **inputs})
-            orders.append(member.order(self._runner, outs[index]))
-        started = launching.start(orders, self._send)
-        launching.run_now([*started.work, *started.rest()])
+            step = self._steps[index]
+            step = step._replace(rule=rule, inputs={**step.inputs, **inputs})
+            jobs.append(step.job(self._runner, outs[index]))
+        Launches(jobs, self._send).run()
         return outs
 
     def _totals(self, asked: dict[int, Totals]) -> dict[int, list[Tensor]]:
-        if not (groups := shards.process_groups(self._members[0].param)):
+        if not (groups := shards.process_groups(self._steps[0].param)):
             return {index: [part for part, _ in each.parts] for index, each in asked.items()}
-        padded = [self._parts[i].padded(*pair) for i, each in asked.items() for pair in each.parts]
+        padded = [self._staged[i].padded(*pair) for i, each in asked.items() for pair in each.parts]
         sums = iter(self._collectives.sums(padded, groups))
         return {index: [next(sums) for _ in each.parts] for index, each in asked.items()}
 
@@ -179,10 +154,10 @@ class Bundle:
             return results
 
         parts = {index: each.part for index, each in asked.items()}
-        return self._collectives.on_owners(parts, {i: self._parts[i].cuts for i in asked}, apply)
+        return self._collectives.on_owners(parts, {i: self._staged[i].cuts for i in asked}, apply)
 
     def run(self, stage: Callable[[Whole], Stage]) -> list[Mapping[str, Tensor]]:
-        """Each member's results of a stage. What they ask for is done for all at once."""
+        """Each parameter's results of a stage. Requests of one type are served together."""
         servers: dict[type, Callable[[Any], Any]]
         servers = {
             Call: stacks.results,
@@ -190,10 +165,10 @@ class Bundle:
             OnWhole: self._on_whole,
             Totals: self._totals,
         }
-        answers, asked = dict.fromkeys(range(len(self._members))), dict[int, Any]()
+        answers, asked = dict.fromkeys(range(len(self._steps))), dict[int, Any]()
         results: dict[int, Mapping[str, Tensor]] = {}
-        with _without_autocast(shards.local(self._members[0].param).device.type):
-            stages = list(map(stage, self._parts))
+        with _without_autocast(shards.local(self._steps[0].param).device.type):
+            stages = list(map(stage, self._staged))
             while True:
                 for index in list(answers):
                     try:
@@ -206,13 +181,13 @@ class Bundle:
                 now = sorted(index for index, each in asked.items() if type(each) is kind)
                 answers = servers[kind]({index: asked.pop(index) for index in now})
 
-    def start(self) -> launching.Started:
-        """Run any whole-tensor stage. Then start the rule."""
-        members, copies, scales = list(self._members), list[tuple[Tensor, Tensor]](), list[Tensor]()
-        algorithm = members[0].algorithm
+    def prepare(self) -> tuple[Work, Launches]:
+        """Run any stage. Return the writes that store its results, and the rule's launches."""
+        steps, copies, scales = list(self._steps), list[tuple[Tensor, Tensor]](), list[Tensor]()
+        algorithm = steps[0].algorithm
         for index, results in enumerate(self.run(algorithm.whole) if algorithm.whole else ()):
-            formats, state = self._parts[index].formats, members[index].state
-            inputs = dict(members[index].inputs)
+            formats, state = self._staged[index].formats, steps[index].state
+            inputs = dict(steps[index].inputs)
             for key, result in results.items():
                 if key in formats:
                     scales.append(state[formats[key].scale_key])
@@ -220,7 +195,6 @@ class Bundle:
                     copies.append((state[key], result))
                 else:
                     inputs[key] = result
-            members[index] = members[index]._replace(inputs=inputs)
-        orders = [member.order(self._runner) for member in members]
-        started = launching.start(orders, self._send)
-        return started._replace(work=[*stacks.writes(copies, scales), *started.work])
+            steps[index] = steps[index]._replace(inputs=inputs)
+        jobs = [step.job(self._runner) for step in steps]
+        return stacks.writes(copies, scales), Launches(jobs, self._send)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..formats.base import FLOATS
 from ..tensors import shards
+from ..torch_private import is_fsdp1_flat
 from .norms import local_norms
 
 _LAYOUTS = (torch.strided, torch.sparse_coo)
@@ -33,7 +34,7 @@ class Clip(NamedTuple):
 
     params: list[Tensor]
     norms: Tensor
-    """The 2-norm of each one's gradient, over all its shards."""
+    """The 2-norm of each parameter's gradient, over all its shards."""
     norm: Tensor
     factor: Tensor
     """What `clip_grad_norm_` multiplies by: 0 for an infinite norm, and NaN for NaN."""
@@ -41,7 +42,7 @@ class Clip(NamedTuple):
 
 def _local_part(param: Tensor, grad: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     """This rank's elements of a gradient, and the process groups that have the others."""
-    if hasattr(param, "_fsdp_flattened"):
+    if is_fsdp1_flat(param):
         raise RuntimeError(
             "max_grad_norm does not work with FullyShardedDataParallel (FSDP1): each rank "
             "would clip by the norm of its own shard. Use the model's clip_grad_norm_, or FSDP2."
@@ -56,14 +57,14 @@ def _over_ranks(norms: list[Tensor], groups_of: Sequence[tuple[Any, ...]]) -> No
     process group. What a group merely replicates is left out of its sum.
     """
     for group in dict.fromkeys(group for groups in groups_of for group in groups):
-        places = [place for place, groups in enumerate(groups_of) if group in groups]
-        device = norms[places[0]].device
-        sums = torch.cat([norms[place] for place in places]).square()
+        indices = [index for index, groups in enumerate(groups_of) if group in groups]
+        device = norms[indices[0]].device
+        sums = torch.cat([norms[index] for index in indices]).square()
         sums = sums.to(shards.device_for(group, device))
         dist.all_reduce(sums, group=group)
-        parts = sums.to(device).sqrt().split([len(norms[place]) for place in places])
-        for place, part in zip(places, parts, strict=True):
-            norms[place] = part
+        parts = sums.to(device).sqrt().split([len(norms[index]) for index in indices])
+        for index, part in zip(indices, parts, strict=True):
+            norms[index] = part
 
 
 @torch.no_grad()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..formats.base import compute_dtype
 from ..tensors import pieces, xla
+from ..torch_private import foreach_norm
 
 _ROW = 4096
 _LARGE = 32 * _ROW
@@ -33,16 +34,16 @@ def _large_cpu_norm(tensor: Tensor) -> Tensor:
 
 
 def local_norm(tensor: Tensor) -> Tensor:
-    """That of one tensor, which is in fp32 or fp64 itself."""
+    """The norm of one tensor that is itself in fp32 or fp64."""
     find = _large_cpu_norm if _is_large_on_cpu(tensor) else torch.linalg.vector_norm
     return find(tensor)
 
 
 def local_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those of tensors that share a device and a dtype."""
+    """The norms of tensors that share a device and a dtype."""
     dtype = compute_dtype(tensors[0].dtype)
     if xla.on_xla(tensors[0]):
         return [tensor.to(dtype).square().sum().sqrt() for tensor in tensors]
     others = [tensor for tensor in tensors if not _is_large_on_cpu(tensor)]
-    rest = iter(torch._foreach_norm(others, 2, dtype=dtype) if others else ())
+    rest = iter(foreach_norm(others, 2, dtype=dtype) if others else ())
     return [_large_cpu_norm(t) if _is_large_on_cpu(t) else next(rest) for t in tensors]

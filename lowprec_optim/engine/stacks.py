@@ -12,13 +12,14 @@ from torch import Tensor
 
 from ..rules.stages import Call
 from ..tensors.xla import on_xla
+from ..torch_private import foreach_copy
 from ..transaction import Write
 
 _Key = TypeVar("_Key")
 
 
 def results(calls: Mapping[_Key, Call]) -> dict[_Key, Sequence[Tensor]]:
-    """Those of calls on one device. Calls that differ only in their tensors' values become one."""
+    """The results of calls on one device. Calls that differ only in tensors' values become one."""
     alike: dict[object, list[_Key]] = {}
     for key, (function, tensors, settings) in calls.items():
         alone = len(calls) == 1 or on_xla(tensors[0])
@@ -30,9 +31,9 @@ def results(calls: Mapping[_Key, Call]) -> dict[_Key, Sequence[Tensor]]:
         if len(keys) == 1:
             found[keys[0]] = function(*tensors, *settings)
             continue
-        rank = max(tensor.ndim for tensor in tensors)
+        ndim = max(tensor.ndim for tensor in tensors)
         stacks = [
-            torch.stack(each).view(len(keys), *[1] * (rank - each[0].ndim), *each[0].shape)
+            torch.stack(each).view(len(keys), *[1] * (ndim - each[0].ndim), *each[0].shape)
             for each in zip(*(calls[key].tensors for key in keys), strict=True)
         ]
         parts = map(Tensor.unbind, function(*stacks, *settings))
@@ -41,9 +42,9 @@ def results(calls: Mapping[_Key, Call]) -> dict[_Key, Sequence[Tensor]]:
 
 
 def writes(copies: Sequence[tuple[Tensor, Tensor]], ones: Sequence[Tensor]) -> list[Write]:
-    """Those that copy the second of each pair into the first, and set some fp32 scalars to 1.
+    """The writes that copy the second of each pair into the first, and set some fp32 scalars to 1.
 
-    All are on one device.
+    All the tensors are on one device.
     """
     if not copies or on_xla(copies[0][0]):
         filling = [Write(scalar.fill_, 1.0) for scalar in ones]
@@ -53,4 +54,4 @@ def writes(copies: Sequence[tuple[Tensor, Tensor]], ones: Sequence[Tensor]) -> l
     alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
     for target, source in [*copies, *((scalar, one) for scalar in ones)]:
         alike.setdefault((target.dtype, source.dtype), []).append((target, source))
-    return [Write(torch._foreach_copy_, *zip(*pairs, strict=True)) for pairs in alike.values()]
+    return [Write(foreach_copy, *zip(*pairs, strict=True)) for pairs in alike.values()]

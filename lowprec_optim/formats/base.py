@@ -4,8 +4,9 @@ A moment's *value* is the moment, or its root in a format that keeps roots. A bu
 times a factor, such that `moment = stored / scale`, or `stored**2 / scale` for a root.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -35,7 +36,7 @@ def compute_dtype(weight_dtype: torch.dtype) -> torch.dtype:
 
 
 class Extent(Enum):
-    """What a tensor has one number for."""
+    """Whether a tensor has one number for each element, for each block, or for the whole."""
 
     ELEMENT = auto()
     BLOCK = auto()
@@ -47,7 +48,7 @@ class Spec(NamedTuple):
     extent: Extent = Extent.ELEMENT
 
     def shape(self, elements: Sequence[int]) -> tuple[int, ...]:
-        """Its shape, given that of the moment."""
+        """The tensor's shape, given the moment's."""
         if self.extent is Extent.BLOCK:
             return blocks.shape_of(elements)
         return tuple(elements) if self.extent is Extent.ELEMENT else ()
@@ -58,7 +59,7 @@ class Range(NamedTuple):
 
     floor: float
     normal: float
-    """The smallest with full precision."""
+    """The smallest size that has full precision."""
     limit: float
 
     @classmethod
@@ -68,7 +69,7 @@ class Range(NamedTuple):
 
     @property
     def short(self) -> bool:
-        """Whether the moments of one tensor can well span more than this."""
+        """Whether the range is so short that one tensor's moments may well exceed it."""
         return self.limit / self.floor < 2.0**64
 
 
@@ -82,7 +83,7 @@ class Ops(Protocol):
         """The largest of each block's fp32 sizes, which are finite and have no sign."""
 
     def block_min(self, sizes: Tensor) -> Tensor:
-        """The smallest, of sizes that may also be inf."""
+        """The smallest of each block's sizes, which may also be inf."""
 
     def shift(self, fmt: "Format", value: Tensor) -> Tensor:
         """The exponent of the factor to store values with, which follows their finite peak."""
@@ -90,7 +91,11 @@ class Ops(Protocol):
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """How one moment of one parameter is stored."""
+    """How one moment of one parameter is stored.
+
+    Two moments can share a tensor. The later one then `needs` the earlier, lists the shared key in
+    its own `tensors`, and its `encode` adds its bits to what the earlier one has written.
+    """
 
     buffer: Buffer
     dtype: torch.dtype
@@ -105,6 +110,7 @@ class Format(ABC):
 
     @cached_property
     def key(self) -> str:
+        """The key of the tensor that has a number for each element."""
         return f"{self.buffer.name}_root" if self.root else self.buffer.key
 
     @cached_property
@@ -113,7 +119,7 @@ class Format(ABC):
 
     @cached_property
     def tensors(self) -> dict[str, Spec]:
-        """What it keeps in the state, beside the scale."""
+        """The tensors that `encode` writes, apart from the scale."""
         return {self.key: Spec(self.dtype)}
 
     @property
@@ -123,7 +129,7 @@ class Format(ABC):
 
     @cached_property
     def reads(self) -> dict[str, Spec]:
-        """All that `read` takes."""
+        """The tensors that `read` takes: this format's, and those of the formats that it needs."""
         return {key: spec for fmt in (self, *self.needs) for key, spec in fmt.tensors.items()}
 
     @property
@@ -139,17 +145,36 @@ class Format(ABC):
         """The relative spacing of stored values, or 0 if they are kept as computed."""
         return 0.0
 
+    def nbytes(self, shape: Sequence[int]) -> int:
+        """The memory that a moment takes. Formats that share a tensor each count their part."""
+        return sum(math.prod(s.shape(shape)) * s.dtype.itemsize for s in self.tensors.values())
+
+    def block_bounds(self, tensors: Tensors, extremes: Callable[[Tensor, bool], Tensor]) -> Tensor:
+        """An upper bound on the stored sizes in each block, found without decoding every element.
+
+        `extremes(tensor, signed)` gives the element of each block that is furthest from zero. That
+        is enough where a larger code stands for a larger value.
+        """
+        signed = not self.buffer.squared
+        per_block = {
+            key: extremes(tensors[key], signed)
+            if spec.extent is Extent.ELEMENT
+            else tensors[key].flatten().cpu()
+            for key, spec in self.reads.items()
+        }
+        return self.read(per_block).float().abs()
+
     def narrows(self, saved: torch.dtype) -> bool:
         """Whether a buffer that was saved in a dtype lost something by being cast to this one."""
         chosen = self.buffer.role in (Role.MEAN, Role.DIVISOR)
         return chosen and self.dtype != saved and self.dtype.itemsize <= saved.itemsize
 
-    def is_moment(self, scale: float, dtype: torch.dtype) -> bool:
-        """Whether its buffer, at this scale, is just what `decode` gives."""
-        return not self.shows_scale and not self.root and (scale, self.dtype) == (1, dtype)
+    def is_plain(self, dtype: torch.dtype) -> bool:
+        """Whether, at a scale of 1, the stored tensor already is the moment in this dtype."""
+        return not self.shows_scale and not self.root and self.dtype == dtype
 
     def damage(self, tensors: Tensors) -> str | None:
-        """The key of some block numbers that `encode` cannot have made."""
+        """If some block numbers cannot have come from `encode`, their key."""
         return None
 
     def read(self, tensors: Tensors) -> Tensor:
@@ -166,6 +191,17 @@ class Format(ABC):
 
     def to_moment(self, value: Tensor) -> Tensor:
         return value * value if self.root else value
+
+    def in_fp32(self, value: Tensor, floor: float, limit: float) -> Tensor:
+        """fp64 values in fp32, where the finite ones stay within `limit`, and a positive mean of
+        squares is at least `floor`. fp32 values pass as they are.
+        """
+        if value.dtype != torch.float64:
+            return value
+        inside = value.clamp(-limit, limit)
+        if self.buffer.squared:
+            inside = torch.where(value > 0, inside.clamp(min=floor), inside)
+        return torch.where(value.abs() < math.inf, inside, value).to(torch.float32)
 
     def decode(self, tensors: Tensors, dtype: torch.dtype) -> Tensor:
         unit = self.unit(tensors[self.scale_key].to(dtype))

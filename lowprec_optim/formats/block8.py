@@ -5,12 +5,14 @@ it and so folds it into the blocks. docs/numerics.md has the reasons for each gr
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from ..rules.base import Buffer
 from . import dither
 from .base import GRAD, Extent, Format, Ops, Range, Spec, Tensors
 from .bits import INFINITY, finite_size, from_bits, shift_right, to_bits
@@ -64,14 +66,8 @@ class Block8(Format):
                 return key
         return None
 
-    def _narrowed(self, value: Tensor) -> Tensor:
-        """fp64 values in fp32, in which the finite stay finite and no divisor becomes zero."""
-        if value.dtype != torch.float64:
-            return value
-        inside = value.clamp(-self.range.limit, self.range.limit)
-        if self.root:
-            inside = torch.where(value > 0, inside.clamp(min=self.range.floor), inside)
-        return torch.where(value.abs() < math.inf, inside, value).to(torch.float32)
+    def _in_fp32(self, value: Tensor) -> Tensor:
+        return self.in_fp32(value, self.range.floor, self.range.limit)
 
 
 class Divisor8(Block8):
@@ -129,7 +125,7 @@ class Divisor8(Block8):
         return torch.where(idle, torch.where(lowest > value, lowest, value), value)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        value, (floor, _, limit) = self._narrowed(value), self.range
+        value, (floor, _, limit) = self._in_fp32(value), self.range
         value = self._held(value, tensors) if GRAD in tensors else value.abs()  # No -0.
         finite = value < math.inf
         value = torch.where(finite, value.clamp(max=limit), value)
@@ -178,7 +174,7 @@ class Mean8(Block8):
         return code * code.abs() * (tensors[self.number_keys[0]] * _LARGEST_CODE**-2)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        value = self._narrowed(value)
+        value = self._in_fp32(value)
         peak = self._peak(value, ops)
         square = value.abs() * (_LARGEST_CODE**2 / peak)
         # Dithered between two squares. Dithering the root would make every value too large.
@@ -210,7 +206,15 @@ class Ratio8(Mean8):
         return self._code(tensors) * unit * self.over.divisor(tensors)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        ratio = self._narrowed(value) / self.over.divisor(tensors)
+        ratio = self._in_fp32(value) / self.over.divisor(tensors)
         peak = self._peak(ratio, ops)
         # A little too small, so that no rounding can carry the peak past the largest code.
         return self._stored(ratio * (_LARGEST_CODE * (1 - 2.0**-23) / peak), peak, ops)
+
+
+def format_of(buffer: Buffer, in_blocks: Sequence[Buffer]) -> Format:
+    if buffer.squared:
+        return Divisor8(buffer, torch.uint8, root=True)
+    if (divisor := buffer.divided_by) is None or divisor not in in_blocks:
+        return Mean8(buffer, torch.int8)
+    return Ratio8(buffer, torch.int8, over=Divisor8(divisor, torch.uint8, root=True))

@@ -55,7 +55,7 @@ def _walks(epochs: tuple[int, ...]) -> list[tuple[int, int]]:
     return [(_stride(stream, start), start) for stream, start in enumerate(starts)]
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=4096)  # Parameters that skip steps each have a count of their own.
 def offsets(step: int) -> tuple[int, ...]:
     """The part of the phase that all elements share at this step, for each stream."""
     walks = _walks(tuple([step >> bits for bits in _EPOCH_BITS]))

@@ -4,39 +4,45 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 import torch
+from torch import Tensor
 
-from ..rules.base import Role
-from .base import Extent, Format, Spec
+from ..rules.base import Buffer, Role
+from .base import Extent, Format, Ops, Spec, Tensors
 from .scaled16 import Scaled16
 
 LOW = "weight_low"
 
 
-@cache
-def of(formats: tuple[Format, ...], low: torch.dtype | None) -> "Layout":
-    return Layout(formats, low)
-
-
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """Made by `of`, so that equal ones are one object and quick to compare."""
+    """Made by `Layout.of`, so that equal layouts are one object and quick to compare."""
 
     formats: tuple[Format, ...]
     low: torch.dtype | None
     """The dtype of the extra weight bits, if there are any."""
 
+    @staticmethod
+    @cache
+    def of(formats: tuple[Format, ...], low: torch.dtype | None) -> "Layout":
+        return Layout(formats, low)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(fmt.buffer for fmt in self.formats)
+
     @cached_property
     def elementwise(self) -> "Layout":
-        """Without the moments that only a whole-tensor stage uses."""
-        return of(tuple(f for f in self.formats if f.buffer.role is not Role.FACTOR), self.low)
+        """This layout without the moments that only a whole-tensor stage uses."""
+        formats = tuple(fmt for fmt in self.formats if fmt.buffer.role is not Role.FACTOR)
+        return Layout.of(formats, self.low)
 
     @cached_property
     def without_low(self) -> "Layout":
-        return of(self.formats, None)
+        return Layout.of(self.formats, None)
 
     @cached_property
     def in_order(self) -> tuple[Format, ...]:
-        """Each format after those that it needs."""
+        """The formats in the order of encoding: each comes after those that it needs."""
         return tuple(sorted(self.formats, key=lambda fmt: len(fmt.needs)))
 
     @cached_property
@@ -63,3 +69,14 @@ class Layout:
     @cached_property
     def resolutions(self) -> dict[str, float]:
         return {fmt.buffer.name: fmt.resolution for fmt in self.formats}
+
+    def decode(self, tensors: Tensors, dtype: torch.dtype) -> dict[str, Tensor]:
+        """All the moments, by name."""
+        return {fmt.buffer.name: fmt.decode(tensors, dtype) for fmt in self.formats}
+
+    def encode(self, values: Tensors, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        """New contents for the moments' tensors, from each moment's value under its name."""
+        results: dict[str, Tensor] = {}
+        for fmt in self.in_order:
+            results |= fmt.encode(values[fmt.buffer.name], {**tensors, **results}, ops)
+        return results

@@ -7,46 +7,37 @@ from typing import Any, NamedTuple
 import torch
 
 from ..rules.base import Buffer, Role
-from . import blocks, layout
+from . import blocks, registry
 from .base import FLOATS, HALVES, Format, compute_dtype
-from .block8 import Divisor8, Mean8, Ratio8
 from .layout import Layout
 from .plain import Plain
+from .registry import MOMENT_DTYPES, MomentDtype
 from .scaled16 import Scaled16
 
 OPTIONS = ("moment_dtype", "second_moment", "extra_weight_bits")
 LOW_DTYPES = {8: torch.int8, 16: torch.int16}
-
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-_DTYPES["int8"] = torch.float16  # For the tensors that do not get 8 bits.
-_SPELLINGS = {
-    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
-    **dict.fromkeys(("int8", "8bit"), "int8"),
-}
 
 
 def of_floats(buffer: Buffer, dtype: torch.dtype, root: bool = False) -> Format:
     return (Scaled16 if dtype in HALVES else Plain)(buffer, dtype, root)
 
 
-def _of_bytes(buffer: Buffer, over: Buffer | None = None) -> Format:
-    if buffer.squared:
-        return Divisor8(buffer, torch.uint8, root=True)
-    if over is None:
-        return Mean8(buffer, torch.int8)
-    return Ratio8(buffer, torch.int8, over=Divisor8(over, torch.uint8, root=True))
+def _fit_for_blocks(buffers: Sequence[Buffer]) -> list[Buffer]:
+    return [b for b in buffers if b.role is not Role.FACTOR and not b.needs_16_bits]
 
 
 @cache
-def possible(buffer: Buffer) -> tuple[Format, ...]:
-    """Every format that a moment can be found in."""
-    roots = (False, True) if buffer.role is Role.DIVISOR else (False,)
-    formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
-    if buffer.role in (Role.MEAN, Role.DIVISOR):
-        formats += dict.fromkeys(_of_bytes(buffer, over) for over in (buffer.over, None))
-    return tuple(formats)
+def possible_formats(buffers: tuple[Buffer, ...]) -> dict[Buffer, tuple[Format, ...]]:
+    """Every format that each of an algorithm's moments can be found in."""
+    found, in_blocks = {}, _fit_for_blocks(buffers)
+    for buffer in buffers:
+        roots = (False, True) if buffer.role is Role.DIVISOR else (False,)
+        formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
+        for each in MOMENT_DTYPES.values():
+            if each.block_format and buffer in in_blocks:
+                formats += (each.block_format(buffer, company) for company in (in_blocks, [buffer]))
+        found[buffer] = tuple(dict.fromkeys(formats))
+    return found
 
 
 def parse_option(option: str, value: object, source: str | None = None) -> str | int | None:
@@ -55,9 +46,9 @@ def parse_option(option: str, value: object, source: str | None = None) -> str |
         return None
     text = str(value).strip().lower() if isinstance(value, str | torch.dtype) else None
     if option == "moment_dtype":
-        choices = "'int8', 'fp16', 'bf16' or 'fp32'"
-        if text is not None and (name := _SPELLINGS.get(text.removeprefix("torch."))):
+        if text is not None and (name := registry.canonical(text.removeprefix("torch."))):
             return name
+        choices = registry.listed()
     elif option == "second_moment":
         choices = "'root' or 'linear'"
         if text in ("root", "linear"):
@@ -81,18 +72,27 @@ class Options(NamedTuple):
         values: list[Any] = [parse_option(option, group.get(option)) for option in OPTIONS]
         return cls(*values)
 
-    def dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
-        return _DTYPES[self.moment_dtype] if self.moment_dtype else weight_dtype
+    @property
+    def _chosen(self) -> MomentDtype:
+        return MOMENT_DTYPES[self.moment_dtype or "fp32"]
 
     @property
     def file_version(self) -> int:
-        return 2 if self.moment_dtype == "int8" else 1
+        return self._chosen.file_version
 
-    def why_not_8_bits(self, fmt: Format, shape: Sequence[int]) -> str | None:
-        """Why a moment that these options gave this format has more bits than was asked for."""
-        if self.moment_dtype == "int8" and fmt.buffer.role is Role.COPY:
+    @property
+    def asks_for_blocks(self) -> bool:
+        return self._chosen.block_format is not None
+
+    def dtype(self, weight_dtype: torch.dtype) -> torch.dtype:
+        """The dtype of the moments that are stored as floats."""
+        return self._chosen.floats if self.moment_dtype else weight_dtype
+
+    def why_not_in_blocks(self, fmt: Format, shape: Sequence[int]) -> str | None:
+        """Why these options gave a moment a format of more bits than they ask for."""
+        if self.asks_for_blocks and fmt.buffer.role is Role.COPY:
             return fmt.buffer.needs_16_bits
-        if self.moment_dtype != "int8" or fmt.dtype != _DTYPES["int8"]:
+        if not self.asks_for_blocks or fmt.dtype != self._chosen.floats:
             return None
         return blocks.obstacle(shape) or fmt.buffer.needs_16_bits or blocks.CUT
 
@@ -107,7 +107,7 @@ class Options(NamedTuple):
         return of_floats(buffer, dtype, root and buffer.squared)
 
     def low_dtype(self, weight_dtype: torch.dtype) -> torch.dtype | None:
-        """The dtype of the extra weight bits, if such a weight has any."""
+        """The dtype of the extra weight bits, if a weight of this dtype has any."""
         if not self.extra_weight_bits or weight_dtype not in HALVES:
             return None
         if weight_dtype == torch.float16:
@@ -120,8 +120,8 @@ class Options(NamedTuple):
 
 
 def layout_of(buffers: tuple[Buffer, ...], options: Options, param: torch.Tensor) -> Layout:
-    """The layout of some of a parameter's moments. Of the parameter it takes only the outline."""
-    blocked = options.moment_dtype == "int8" and not blocks.obstacle(param.shape, param)
+    """The layout of some of a parameter's moments. The parameter's values are not read."""
+    blocked = options.asks_for_blocks and not blocks.obstacle(param.shape, param)
     return _layout_of(buffers, options, param.dtype, blocked)
 
 
@@ -129,11 +129,11 @@ def layout_of(buffers: tuple[Buffer, ...], options: Options, param: torch.Tensor
 def _layout_of(
     buffers: tuple[Buffer, ...], options: Options, weight_dtype: torch.dtype, blocked: bool
 ) -> Layout:
-    small = [b for b in buffers if blocked and b.role is not Role.FACTOR and not b.needs_16_bits]
+    in_blocks, block_format = _fit_for_blocks(buffers), options._chosen.block_format
     formats = tuple(
-        _of_bytes(b, b.over if b.over in small else None)
-        if b in small
-        else options.float_format(b, weight_dtype)
-        for b in buffers
+        block_format(buffer, in_blocks)
+        if blocked and block_format and buffer in in_blocks
+        else options.float_format(buffer, weight_dtype)
+        for buffer in buffers
     )
-    return layout.of(formats, options.low_dtype(weight_dtype))
+    return Layout.of(formats, options.low_dtype(weight_dtype))

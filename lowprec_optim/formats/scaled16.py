@@ -34,12 +34,7 @@ class Scaled16(Format):
 
     def bounded(self, value: Tensor) -> Tensor:
         """`value` in fp32, ready to round. Changes nothing in fp32 values below the ceiling."""
-        if value.dtype == torch.float64:
-            inside = value.clamp(-self.ceiling, self.ceiling)
-            if self.buffer.squared:
-                inside = torch.where(value > 0, inside.clamp(min=2.0**-149), inside)
-            value = torch.where(value.abs() < math.inf, inside, value).to(torch.float32)
-        return dither.bound(value, self.ceiling)
+        return dither.bound(self.in_fp32(value, 2.0**-149, self.ceiling), self.ceiling)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         value = self.bounded(value)

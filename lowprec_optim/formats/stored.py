@@ -51,17 +51,18 @@ class Stored(NamedTuple):
         return cls(of_floats(buffer, tensor.dtype), {buffer.key: tensor})
 
     @property
-    def buffer(self) -> Tensor:
+    def elements(self) -> Tensor:
+        """The tensor that has a number for each element."""
         return self.tensors[self.format.key]
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of its `pieces`."""
+        """The dtype that `pieces()` yields."""
         return torch.float32 if self.format.blocked else self.format.dtype
 
     @property
     def _device(self) -> torch.device:
-        return shards.local(self.buffer).device
+        return shards.local(self.elements).device
 
     def each(self, change: Callable[[Tensor], Tensor]) -> "Stored":
         return self._replace(tensors={key: change(self.tensors[key]) for key in self.format.reads})
@@ -72,7 +73,7 @@ class Stored(NamedTuple):
             yield piece.shaped(self.format.key, self.format.read(piece.load()))
 
     def _agreed(self, peak: Tensor) -> Tensor:
-        shards.agree_on_peaks([(peak, shards.process_groups(self.buffer))])
+        shards.agree_on_peaks([(peak, shards.process_groups(self.elements))])
         return peak
 
     def peak(self) -> float:
@@ -83,7 +84,7 @@ class Stored(NamedTuple):
 
     def decode(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """A copy of the moment."""
-        return self.convert(Plain(self.format.buffer, dtype)).buffer
+        return self.convert(Plain(self.format.buffer, dtype)).elements
 
     def _values(self, stored: Tensor, target: Format) -> Tensor:
         # fp64, where it is cheap, makes the result `stored / scale` rounded once.
@@ -101,12 +102,13 @@ class Stored(NamedTuple):
         return target.fit(self._agreed(target.bounded(peak)))
 
     def scale_in(self, target: Format) -> float:
-        """The scale that `convert` gives it."""
+        """The scale that this moment would get in another format."""
         return _scale(target, self._shift(target))
 
-    def convert_alone(self, old: "Stored") -> "Stored | None":
-        """A moment that converts to the format of `old` with no collective, by keeping its scale.
-        None if this rank's values do not fit that.
+    def at_scale_of(self, old: "Stored") -> "Stored | None":
+        """This moment in the format and at the scale of `old`, which takes no collective.
+
+        The result is None if this rank's values do not fit that scale.
         """
         if not isinstance(target := old.format, Scaled16):
             return self
@@ -122,39 +124,38 @@ class Stored(NamedTuple):
     ) -> "Stored":
         """The same moment in new tensors of any format, rounded to nearest.
 
-        `needed` has this rank's part of the tensors of what the target `needs`.
+        `needed` has this rank's shards of the tensors of the formats that the target `needs`.
         """
         source = self.each(shards.local).tensors
         shift = self._shift(target) if shift is None else shift
-        buffer = source[self.format.key]
-        new = {
-            key: needed[key].to(buffer.device)
-            for key in target.reads
-            if key not in target.tensors and needed
+        elements = source[self.format.key]
+        given = {
+            key: needed[key].to(elements.device)
+            for fmt in target.needs
+            for key in fmt.tensors
+            if needed
         }
-        for key, spec in target.tensors.items():
-            new[key] = (
-                buffer.new_empty(spec.shape(buffer.shape), dtype=spec.dtype)
-                if target.blocked
-                else torch.empty_like(buffer, dtype=spec.dtype)
-            )
-        # Both sides can have the same keys, so the source's are marked.
-        tensors = new | {f"old {key}": tensor for key, tensor in source.items()}
-        specs = {f"old {key}": spec for key, spec in self.format.reads.items()} | target.reads
+        new = {
+            key: elements.new_empty(spec.shape(elements.shape), dtype=spec.dtype)
+            if target.blocked
+            else torch.empty_like(elements, dtype=spec.dtype)
+            for key, spec in target.tensors.items()
+        }
+        # The three sets of tensors can have the same keys, so each gets a prefix.
+        sets = ("old", source, self.format), ("given", given, target), ("new", new, target)
+        tensors = {f"{prefix} {key}": t for prefix, own, _ in sets for key, t in own.items()}
+        specs = {f"{prefix} {key}": fmt.reads[key] for prefix, own, fmt in sets for key in own}
         for piece in piecewise.split(tensors, specs):
             stored = self.format.read({key: piece.loaded(f"old {key}") for key in source})
-            others = {key: piece.loaded(key) for key in new if key not in target.tensors}
+            others = {key: piece.loaded(f"given {key}") for key in given}
             results = target.encode(self._values(stored, target), others, _Nearest(shift))
-            for key in target.tensors:
-                piece.views[key].copy_(piece.shaped(key, results[key]))
-        for key, tensor in new.items():
-            shape = (
-                target.reads[key].shape(self.buffer.shape)
-                if target.blocked or self.format.blocked
-                else None
-            )
-            new[key] = shards.wrap_like(tensor, self.buffer, shape)
-        return Stored(target, new, _scale(target, shift))
+            for key in new:
+                piece.views[f"new {key}"].copy_(piece.shaped(f"new {key}", results[key]))
+        blocked, converted = target.blocked or self.format.blocked, {}
+        for key, tensor in (given | new).items():
+            shape = target.reads[key].shape(self.elements.shape) if blocked else None
+            converted[key] = shards.wrap_like(tensor, self.elements, shape)
+        return Stored(target, converted, _scale(target, shift))
 
 
 def _scale(fmt: Format, shift: Tensor) -> float:

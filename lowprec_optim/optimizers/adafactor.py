@@ -5,9 +5,10 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import adafactor
 from ..rules.base import Group
-from ..state.entry import STEP, State
-from ..state.settings import MomentDtype, check_range
+from ..state.entry import State
+from ..state.keys import STEP
 from .base import Optimizer
+from .settings import MomentDtype, check_range
 
 
 class Adafactor(Optimizer):

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import adam
 from ..rules.base import Group
-from ..state.settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
+from .settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, arguments_in, stock_defaults
 
 
 class Adam(Optimizer, TorchAdam):

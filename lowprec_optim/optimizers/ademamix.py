@@ -5,8 +5,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import ademamix
 from ..rules.base import Group
-from ..state.settings import MomentDtype, check_betas, check_range, moment_dtype_of_bits
 from .base import Optimizer
+from .settings import MomentDtype, check_betas, check_range, moment_dtype_of_bits
 
 
 class AdEMAMix(Optimizer):

@@ -12,8 +12,8 @@ from ..backends.composite import Untraceable
 from ..backends.program import Form
 from ..rules import declared
 from ..rules.base import Group, Moments, Progress, Rule, Update, rule_of
-from ..state.settings import MomentDtype
 from .base import Optimizer
+from .settings import MomentDtype
 
 
 class Elementwise(Optimizer):
@@ -60,8 +60,8 @@ class Elementwise(Optimizer):
                 raise TypeError(f"In {cls.__name__}.update: {error}") from error
             return made._replace(function=function)
 
-        cls._algorithm = replace(declared.outline(cls.__name__, cls.buffers), rule=rule)
-        cls._fixed = {declared.RECORD: cls._algorithm.record}
+        cls._algorithm = replace(declared.declare(cls.__name__, cls.buffers), rule=rule)
+        cls._fixed = {declared.DECLARATION: cls._algorithm.identity}
 
     def __init__(
         self,

@@ -5,8 +5,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import lion
 from ..rules.base import Group
-from ..state.settings import MomentDtype, check_range
 from .base import Optimizer
+from .settings import MomentDtype, check_range
 
 
 class Lion(Optimizer):

@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import muon
 from ..rules.base import Group
-from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
+from .settings import MomentDtype, arguments_in, stock_defaults
 
 
 def muon_defaults(adjust_lr_fn: str | None, **arguments: Any) -> dict[str, Any]:

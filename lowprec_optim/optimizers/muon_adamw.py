@@ -10,12 +10,14 @@ from torch.optim.optimizer import ParamsT
 from ..rules import adam, muon
 from ..rules.base import Algorithm, Group
 from ..state.names import unwrapped
-from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
 from .muon import check_settings, muon_defaults
+from .settings import MomentDtype, arguments_in, stock_defaults
 
 _HEADS = ("lm_head", "head", "classifier", "score", "conv_out")
 _TOP_HEADS = ("fc", "output", "out")  # Deeper in a model, these name hidden layers.
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS = (nn.Linear, *_CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NOT_HIDDEN = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
 
 
@@ -44,7 +46,7 @@ def _head(model: nn.Module) -> list[Any]:
         for name, module in block.named_modules()
         if unwrapped(f"{name}.").strip(".")
     }
-    layers = [m for _, m in modules if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)]
+    layers = [m for _, m in modules if isinstance(m, _LAYERS)]
     return named or [layer for layer in layers[-1:] if layer not in repeated]
 
 

@@ -8,8 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import prodigy
 from ..rules.base import Group
-from ..state.settings import MomentDtype, check_betas, check_range
 from .base import Optimizer
+from .settings import MomentDtype, check_betas, check_range
 
 
 class Prodigy(Optimizer):

@@ -6,8 +6,8 @@ from torch.optim.optimizer import ParamsT
 
 from ..rules import rmsprop
 from ..rules.base import Group
-from ..state.settings import MomentDtype, arguments_in, stock_defaults
 from .base import Optimizer
+from .settings import MomentDtype, arguments_in, stock_defaults
 
 
 class RMSprop(Optimizer, TorchRMSprop):

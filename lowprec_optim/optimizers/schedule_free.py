@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..engine import moving
+from ..engine import weight_swap
 from ..rules import schedule_free
 from ..rules.base import Group
-from ..state.settings import MomentDtype, check_betas, check_range
 from .base import Optimizer
+from .settings import MomentDtype, check_betas, check_range
 
 
 class AdamWScheduleFree(Optimizer):
@@ -78,5 +78,5 @@ class AdamWScheduleFree(Optimizer):
 
     def _switch(self, training: bool) -> None:
         groups = [group for group in self.param_groups if group["train_mode"] != training]
-        shares = [(group, schedule_free.toward_z(group, training)) for group in groups]
-        moving.toward(self._store, "z", shares, {"train_mode": training})
+        fractions = [(group, schedule_free.fraction_toward_z(group, training)) for group in groups]
+        weight_swap.move_weights(self._store, fractions, {"train_mode": training})

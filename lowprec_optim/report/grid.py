@@ -13,7 +13,7 @@ from ..formats.base import Extent
 from ..formats.blocks import BLOCK
 from ..formats.stored import Stored
 from ..tensors import shards, xla
-from .spread import INTEGERS
+from ..tensors.memory import INTEGERS
 
 Integers = NDArray[np.int64]
 
@@ -62,17 +62,10 @@ class Grid(NamedTuple):
         return torch.where(most.float() < -least.float(), least, most)
 
     def _bounds(self, moment: Stored) -> Tensor:
-        """The largest stored size in each block, found without decoding the rest. If the moment is
-        stored relative to another, an upper bound.
-        """
-        fmt, tensors = moment.format, {}
-        for key, spec in fmt.reads.items():
-            tensor = moment.tensors[key]
-            if spec.extent is Extent.ELEMENT:
-                tensors[key] = self.extremes(tensor, signed=not fmt.buffer.squared).cpu()
-            else:
-                tensors[key] = shards.local(tensor).flatten().cpu()
-        return fmt.read(tensors).float().abs()
+        def extremes(tensor: Tensor, signed: bool) -> Tensor:
+            return self.extremes(tensor, signed).cpu()
+
+        return moment.format.block_bounds(moment.each(shards.local).tensors, extremes)
 
     def _gather(self, moment: Stored, chosen: Integers) -> dict[str, Tensor]:
         indices = {

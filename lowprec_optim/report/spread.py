@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..formats.stored import Stored
+from ..tensors.memory import INTEGERS
 from ..tensors.xla import on_xla
 
-INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _KEYS = 2**15
 
 
@@ -64,7 +64,7 @@ def measure(stored: Stored) -> Spread:
     It is counted by numpy, on one thread: on a machine that is busy training, torch's threads
     spend many times longer waiting for each other.
     """
-    if on_xla(stored.buffer):
+    if on_xla(stored.elements):
         stored = stored.each(Tensor.cpu)
     dtype = stored.dtype
     keys, integer = _keys(dtype), INTEGERS[dtype.itemsize]
@@ -94,7 +94,7 @@ def measure(stored: Stored) -> Spread:
     by_exponent = np.add.reduceat(counts, keys.starts)
     present = by_exponent > 0
     return Spread(
-        total=stored.buffer.numel(),
+        total=stored.elements.numel(),
         zeros=zeros,
         floor=floor,
         subnormal=int(counts[: keys.normal].sum()),

@@ -2,15 +2,12 @@
 
 import math
 
-
-def plain(text: object) -> str:
-    """Text with what a terminal would act on, or hide, spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from ..terminal import printable
 
 
 def shortened(name: str, width: int) -> str:
     """A name with its middle left out, if it is too long."""
-    name = plain(name)
+    name = printable(name)
     return (
         name if len(name) <= width else f"{name[: width // 3]}...{name[width // 3 + 3 - width :]}"
     )

@@ -2,9 +2,21 @@
 
 from collections.abc import Iterable
 
-from . import adafactor, adagrad, adam, ademamix, lion, muon, prodigy, rmsprop, schedule_free, sgd
+from . import (
+    adafactor,
+    adagrad,
+    adam,
+    ademamix,
+    declared,
+    lion,
+    muon,
+    prodigy,
+    rmsprop,
+    schedule_free,
+    sgd,
+)
 from .base import Algorithm, Group
-from .declared import RECORD, recorded
+from .declared import DECLARATION
 
 # Lion is last, because the groups of several others have its markers too.
 _MODULES = (adam, sgd, rmsprop, adafactor, muon, adagrad, ademamix, schedule_free, prodigy, lion)
@@ -14,8 +26,8 @@ MUON_ADAMW = {"use_muon", *adam.ALGORITHM.markers, *muon.ALGORITHM.markers}
 
 def marked(group: Group) -> Algorithm | None:
     """The algorithm that a param group names, or else the first whose markers it has."""
-    if RECORD in group:
-        return recorded(str(group[RECORD]))
+    if DECLARATION in group:
+        return declared.parse(str(group[DECLARATION]))
     if group.keys() >= MUON_ADAMW:
         return muon.ALGORITHM if group["use_muon"] else adam.ALGORITHM
     return next((each for each in ALGORITHMS.values() if each.markers <= group.keys()), None)

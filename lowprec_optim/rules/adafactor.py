@@ -5,7 +5,7 @@
     m = beta1 m + (1 - beta1) u
     w = w - m - weight_decay * step size * w
 
-From rank 2 up, v is kept as its means along the last two dimensions.
+For tensors of two or more dimensions, v is kept as its means along the last two dimensions.
 """
 
 import math
@@ -105,15 +105,15 @@ def whole(p: Whole) -> Stage:
     return results | {"_rms": weight_rms, "size": size, "gain": gain}
 
 
-def _factored(_: Group, rank: int) -> bool:
-    return rank >= 2
+def _factored(_: Group, ndim: int) -> bool:
+    return ndim >= 2
 
 
 ALGORITHM = Algorithm(
     name="Adafactor",
     buffers=(
         Buffer("moment1", "exp_avg", used=lambda group, _: group["beta1"] is not None),
-        Buffer("moment2", "exp_avg_sq", Role.DIVISOR, lambda _, rank: rank < 2),
+        Buffer("moment2", "exp_avg_sq", Role.DIVISOR, lambda _, ndim: ndim < 2),
         Buffer("moment2_row", "exp_avg_sq_row", Role.FACTOR, _factored, lambda s: (*s[:-1],)),
         Buffer(
             "moment2_col", "exp_avg_sq_col", Role.FACTOR, _factored, lambda s: (*s[:-2], *s[-1:])

@@ -44,5 +44,5 @@ ALGORITHM = Algorithm(
     markers=frozenset({"lr_decay", "initial_accumulator_value"}),
     stock_step=Tensor,
     implied={"maximize": False},
-    rows_alone=lambda group: not group["weight_decay"],
+    skips_idle_rows=lambda group: not group["weight_decay"],
 )

@@ -58,7 +58,7 @@ _MAXIMUM = Buffer(
 )
 ALGORITHM = Algorithm(
     name="Adam",
-    buffers=(Buffer("moment1", "exp_avg", over=_SECOND), _SECOND, _MAXIMUM),
+    buffers=(Buffer("moment1", "exp_avg", divided_by=_SECOND), _SECOND, _MAXIMUM),
     rule=rule_of(adam, coefficients),
     markers=frozenset({"betas", "amsgrad"}),
     stock_step=Tensor,

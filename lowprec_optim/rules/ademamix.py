@@ -30,8 +30,8 @@ def coefficients(group: Group, step: int) -> dict[str, Any]:
     if step < (group["t_alpha"] or 0):
         alpha *= step / group["t_alpha"]
     if step < (group["t_beta3"] or 0) and 0 < beta1 < beta3:
-        share = step / group["t_beta3"]
-        beta3 = math.exp(1 / ((1 - share) / math.log(beta1) + share / math.log(beta3)))
+        fraction = step / group["t_beta3"]
+        beta3 = math.exp(1 / ((1 - fraction) / math.log(beta1) + fraction / math.log(beta3)))
     return {
         "beta1": beta1,
         "rest1": 1 - beta1,
@@ -50,7 +50,7 @@ _SECOND = Buffer("moment2", "state2", Role.DIVISOR)
 ALGORITHM = Algorithm(
     name="AdEMAMix",
     buffers=(
-        Buffer("moment1", "state1", over=_SECOND),
+        Buffer("moment1", "state1", divided_by=_SECOND),
         Buffer("slow_mean", "state1", needs_16_bits="it remembers each rounding error for long"),
         _SECOND,
     ),

@@ -37,20 +37,21 @@ class Buffer:
     stock_key: str
     """Its key in the state of the stock class."""
     role: Role = Role.MEAN
-    used: Callable[[Group, int], object] = lambda group, rank: True
-    """Whether a parameter of this group and number of dimensions has it."""
+    used: Callable[[Group, int], object] = lambda group, ndim: True
+    """Whether a parameter has this moment, given its group and its number of dimensions."""
     shape: Callable[[Sequence[int]], tuple[int, ...]] = tuple
-    """Its shape, given the parameter's."""
-    over: "Buffer | None" = None
-    """The divisor that the update divides it by, if any."""
+    """The moment's shape, given the parameter's."""
+    divided_by: "Buffer | None" = None
+    """The mean of squares by whose root the update divides this moment, if there is one."""
     needs_16_bits: str | None = None
-    """Why 8 bits are too few for it, if they are."""
-    about: str | None = None
-    """The name of a mean. Beside that mean, this mean of squares is held as the variance."""
+    """Why 8 bits are too few for this moment, if they are."""
+    centered_on: str | None = None
+    """The name of a mean. Beside that mean, this mean of squares is stored as the variance."""
     start: Callable[[Tensor, Group], Tensor | None] | None = None
-    """Its first value, given the parameter, if that is not zero."""
+    """The moment's first value, given the parameter, if that value is not zero."""
     stock_stride: Callable[[Group], int] | None = None
-    """If the stock class keeps it flat: of how many elements that keeps one."""
+    """If set, the stock class stores the moment flat, and only every n-th element of it. This
+    gives n, which is Prodigy's `slice_p`."""
 
     @property
     def key(self) -> str:
@@ -133,25 +134,26 @@ class Algorithm:
     """Further 0-dim state: our private key, and the key in the stock class."""
     implied: Group = field(default_factory=dict)
     """Settings that the checkpoints of other libraries and older versions may lack."""
-    survey: Callable[[Whole], Stage] | None = None
+    global_sums: Callable[[Whole], Stage] | None = None
     """A stage over all parameters before any steps. Its 0-dim results are summed by name. What it
     previews lasts only until it yields again."""
     advance: Callable[[Sequence[Group], Mapping[str, float]], list[Group]] | None = None
     """The settings that change in each group with a step, given the groups and those sums."""
     stacks: bool = False
     """Whether its stage works on stacks of tensors, which are faster than one at a time."""
-    rows_alone: Callable[[Group], bool] | None = None
-    """If it takes sparse gradients: whether rows with no gradient stay as they are."""
+    skips_idle_rows: Callable[[Group], bool] | None = None
+    """Set if the algorithm takes sparse gradients. It tells whether, with a group's settings, the
+    rows that have no gradient stay as they are."""
     declaration: str | None = None
-    """That of a user's algorithm: see `declared`."""
+    """For a user's algorithm, its name and buffers as text. `declared` gives the form."""
 
     @property
-    def record(self) -> str:
-        """What tells it from every other algorithm in a checkpoint."""
+    def identity(self) -> str:
+        """The text that tells this algorithm from every other in a checkpoint."""
         return self.declaration or self.name
 
-    def buffers_of(self, group: Group, rank: int) -> tuple[Buffer, ...]:
-        return tuple([buffer for buffer in self.buffers if buffer.used(group, rank)])
+    def buffers_of(self, group: Group, ndim: int) -> tuple[Buffer, ...]:
+        return tuple([buffer for buffer in self.buffers if buffer.used(group, ndim)])
 
 
 def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:

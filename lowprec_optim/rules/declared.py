@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .base import Algorithm, Buffer, Group, Progress, Role, Rule, weight_copy
 
-RECORD = "lowprec_algorithm"
+DECLARATION = "lowprec_algorithm"
 _RESERVED = re.compile(r"step|weight|grad|weight_low|.*_(root|scale|stored|factor|block_.*)")
 
 
 def _without_code(group: Group, progress: Progress) -> Rule:
-    raise RuntimeError(f"Only the class itself can step {group[RECORD]}.")
+    raise RuntimeError(f"Only the class itself can step {group[DECLARATION]}.")
 
 
 def _buffers(kinds: Mapping[str, str]) -> tuple[Buffer, ...]:
@@ -28,7 +28,7 @@ def _buffers(kinds: Mapping[str, str]) -> tuple[Buffer, ...]:
         if not re.fullmatch(r"[A-Za-z]\w*", name) or _RESERVED.fullmatch(name):
             raise ValueError(f"{name!r} cannot name a buffer: it is no identifier, or is reserved.")
         if kind in means:
-            buffers.append(Buffer(name, name, over=means[kind]))
+            buffers.append(Buffer(name, name, divided_by=means[kind]))
         elif kind in ("squares", "weight"):
             buffers.append(squares.get(name) or weight_copy(name))
         else:
@@ -37,19 +37,25 @@ def _buffers(kinds: Mapping[str, str]) -> tuple[Buffer, ...]:
     return tuple(buffers)
 
 
-def outline(name: str, kinds: Mapping[str, str]) -> Algorithm:
+def declare(name: str, kinds: Mapping[str, str]) -> Algorithm:
     """An algorithm with all but its rule. Equal declarations give the same object."""
     spaced = {str(n): " / ".join(map(str.strip, str(kind).split("/"))) for n, kind in kinds.items()}
     _buffers(spaced)
-    return recorded(f"{name}({', '.join(f'{n}: {kind}' for n, kind in spaced.items())})")
+    return parse(f"{name}({', '.join(f'{n}: {kind}' for n, kind in spaced.items())})")
 
 
 @cache
-def recorded(record: str) -> Algorithm:
-    if not (parts := re.fullmatch(r"(\w+)\((.{0,4000})\)", record)):
-        raise ValueError(f"Invalid {RECORD}: {record!r:.200}.")
+def parse(declaration: str) -> Algorithm:
+    """The algorithm that a declaration stands for. It has no rule, and so cannot step."""
+    if not (parts := re.fullmatch(r"(\w+)\((.{0,4000})\)", declaration)):
+        raise ValueError(f"Invalid {DECLARATION}: {declaration!r:.200}.")
     kinds = dict(item.partition(": ")[::2] for item in parts[2].split(", ") if item)
-    markers = frozenset({RECORD})
+    markers = frozenset({DECLARATION})
     return Algorithm(
-        parts[1], _buffers(kinds), _without_code, markers, stock_step=Tensor, declaration=record
+        parts[1],
+        _buffers(kinds),
+        _without_code,
+        markers,
+        stock_step=Tensor,
+        declaration=declaration,
     )

@@ -102,7 +102,7 @@ def _sampled(tensor: Tensor, p: Whole) -> Tensor:
     return tensor.flatten()[-before % stride :: stride]
 
 
-def survey(p: Whole) -> Stage:
+def global_sums(p: Whole) -> Stage:
     if not p.group["lr"]:
         return {}
     sums, own, inputs = [], rule(p.group), {"master": p.weight()}
@@ -133,7 +133,9 @@ _STRIDE = itemgetter("slice_p")
 ALGORITHM = Algorithm(
     name="Prodigy",
     buffers=(
-        Buffer("moment1", "exp_avg", used=lambda group, _: group["betas"][0] > 0, over=_SECOND),
+        Buffer(
+            "moment1", "exp_avg", used=lambda group, _: group["betas"][0] > 0, divided_by=_SECOND
+        ),
         _SECOND,
         Buffer("s", "s", stock_stride=_STRIDE),
         replace(weight_copy("p0"), stock_stride=_STRIDE),
@@ -142,6 +144,6 @@ ALGORITHM = Algorithm(
     markers=frozenset({"d", "d0", "d_numerator", "safeguard_warmup"}),
     stock_step=int,
     implied={"slice_p": 1},
-    survey=survey,
+    global_sums=global_sums,
     advance=advance,
 )

@@ -52,7 +52,7 @@ def rule(group: Group, progress: Progress) -> Rule:
 ALGORITHM = Algorithm(
     name="RMSprop",
     buffers=(
-        Buffer("moment2", "square_avg", Role.DIVISOR, about="grad_mean"),
+        Buffer("moment2", "square_avg", Role.DIVISOR, centered_on="grad_mean"),
         Buffer("moment1", "momentum_buffer", used=lambda group, _: group["momentum"] > 0),
         Buffer(
             "grad_mean",

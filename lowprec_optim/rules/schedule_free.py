@@ -21,17 +21,17 @@ def schedule_free(y: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     change = g / (v.sqrt() * k.correction + k.eps)
     change = change + k.weight_decay * y if k.decayed else change
     z = moments["z"]
-    return y + (k.share * (z - y) - k.rate * change), {"moment2": v, "z": z - k.lr * change}
+    return y + (k.c * (z - y) - k.rate * change), {"moment2": v, "z": z - k.lr * change}
 
 
-def toward_z(group: Group, training: bool) -> float:
-    """How far from the weight to z the weight of the other mode lies."""
+def fraction_toward_z(group: Group, training: bool) -> float:
+    """The fraction of the way to z that the weight moves, to enter train mode or eval mode."""
     beta1 = float(group["betas"][0])
     return 1 - beta1 if training else 1 - 1 / beta1
 
 
 def _next(group: Group) -> dict[str, Any]:
-    """What a group counts, after its next step."""
+    """The counters that a group will have after its next step."""
     count = group["k"] + 1
     lr = float(group["lr"]) * min(1.0, count / max(group["warmup_steps"], 1))
     most = max(lr, group["lr_max"])
@@ -52,7 +52,7 @@ def coefficients(group: Group, _: int) -> dict[str, Any]:
             "optimizer.eval() before evaluating or saving the model."
         )
     new, (beta1, beta2) = _next(group), map(float, group["betas"])
-    share = 1 - group["weight_sum"] / new["weight_sum"] if new["weight_sum"] else 0.0
+    c = 1 - group["weight_sum"] / new["weight_sum"] if new["weight_sum"] else 0.0
     return {
         "beta2": beta2,
         "rest2": 1 - beta2,
@@ -60,9 +60,9 @@ def coefficients(group: Group, _: int) -> dict[str, Any]:
         "eps": group["eps"],
         "weight_decay": group["weight_decay"],
         "decayed": bool(group["weight_decay"]),
-        "share": share,
+        "c": c,
         "lr": new["scheduled_lr"],
-        "rate": new["scheduled_lr"] * (1 - beta1 * (1 - share)),
+        "rate": new["scheduled_lr"] * (1 - beta1 * (1 - c)),
     }
 
 

@@ -16,13 +16,13 @@ def sgd(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     g = k.sign * g + k.weight_decay * w if k.decayed else k.sign * g
     if not moments:
         return w - k.lr * g, {}
-    m = k.momentum * moments["moment1"] + k.share * g
+    m = k.momentum * moments["moment1"] + k.gain * g
     return w - k.lr * (g + k.momentum * m if k.nesterov else m), {"moment1": m}
 
 
 def rule(group: Group, progress: Progress) -> Rule:
     k = {key: float(group[key]) for key in ("lr", "momentum", "weight_decay")}
-    k |= {"sign": direction(group), "share": 1 if progress.fresh else 1 - float(group["dampening"])}
+    k |= {"sign": direction(group), "gain": 1 if progress.fresh else 1 - float(group["dampening"])}
     return Rule(sgd, k, {"decayed": k["weight_decay"] != 0, "nesterov": bool(group["nesterov"])})
 
 
@@ -33,5 +33,5 @@ ALGORITHM = Algorithm(
     rule=rule,
     markers=frozenset({"momentum", "dampening"}),
     restarts_silently=True,
-    rows_alone=lambda group: not (group["momentum"] or group["weight_decay"]),
+    skips_idle_rows=lambda group: not (group["momentum"] or group["weight_decay"]),
 )

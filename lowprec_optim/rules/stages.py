@@ -50,7 +50,7 @@ class Call(NamedTuple):
     """Asks for `function(*tensors, *settings)` of small tensors, to save a GPU launches.
 
     The function is element-wise, and each result has the shape that the tensors broadcast to. It
-    may be given stacks of several members' tensors, so those of one call should share a dtype.
+    may be given stacks of several parameters' tensors, so those of one call should share a dtype.
     """
 
     function: Callable[..., Sequence[Tensor]]

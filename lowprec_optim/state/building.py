@@ -1,13 +1,11 @@
-"""Making one parameter's live state, from an entry or from nothing."""
+"""Making a parameter's record from an entry, which may be empty."""
 
 import copy
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..errors import CheckpointError
 from ..formats import weights
@@ -17,50 +15,16 @@ from ..formats.options import Options, layout_of
 from ..formats.stored import Stored
 from ..rules.base import Algorithm, Group, Role
 from ..tensors import memory, pieces, shards, xla
-from . import checks, names, variance
-from .entry import SHARE, STEP, Entry, Moment, Source, State
-from .stamp import STAMP, Stamp
-
-
-def has_formats(state: Mapping[str, Any], layout: Layout) -> bool:
-    """Whether a state has a layout's tensors in their dtypes, wherever they are."""
-    dtypes = {LOW: None} | {key: spec.dtype for key, spec in layout.tensors.items()}
-    return all(getattr(state.get(key), "dtype", None) is dtype for key, dtype in dtypes.items())
-
-
-def is_ready(state: Mapping[str, Any], layout: Layout, param: Tensor) -> bool:
-    """Whether a state is as `build` makes it. Kernels write to it through pointers."""
-
-    def fits(key: str, spec: Spec, shape: Sequence[int], like_param: bool = True) -> bool:
-        tensor, part = state[key], shards.local(state[key])
-        if tensor.shape != spec.shape(shape) or part.device != model.device:
-            return False
-        return not like_param or (
-            shards.same_sharding(tensor, param)
-            and pieces.dense_like(part, model, layout.memory_format)
-        )
-
-    step, model = state.get(STEP), shards.local(param)
-    stamp, share = int(state.get(STAMP, 0)), variance.share_for(f.buffer for f in layout.formats)
-    return (
-        isinstance(step, Tensor)
-        and bool(stamp)
-        and (Stamp.unpack(stamp).variance, SHARE in state) == (share, False)
-        and (step.dtype, step.is_cpu, step.ndim) == (torch.int64, True, 0)
-        and memory.addressable(step)
-        and has_formats(state, layout)
-        and (not layout.low or fits(LOW, layout.tensors[LOW], param.shape))
-        and all(fits(f.scale_key, layout.tensors[f.scale_key], (), False) for f in layout.formats)
-        and all(
-            fits(key, spec, fmt.buffer.shape(param.shape), fmt.buffer.role is not Role.FACTOR)
-            for fmt in layout.formats
-            for key, spec in fmt.tensors.items()
-        )
-    )
+from ..torch_private import is_fsdp1_flat, tree_map_only
+from . import checks, variance
+from .entry import Entry, Moment, Source, State
+from .keys import MEAN_SQUARE_WEIGHT, STAMP, flat_scale_key
+from .record import Record, new_count
+from .stamp import Stamp
 
 
 def _check_subclass(name: str, weight: Tensor) -> None:
-    """Such a weight steps as a plain copy, so it must copy in both directions."""
+    """A weight of a tensor subclass steps as a plain copy, so it must copy in both directions."""
     try:
         weight.detach().clone().copy_(memory.readable(weight))
     except (RuntimeError, TypeError, AssertionError) as error:
@@ -73,7 +37,7 @@ def _check_subclass(name: str, weight: Tensor) -> None:
 
 
 def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
-    if getattr(param, "_fsdp_flattened", False) and any(layout.resolutions.values()):
+    if is_fsdp1_flat(param) and any(layout.resolutions.values()):
         raise RuntimeError(
             "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose "
             "checkpoints would mix up the ranks' scales. Use FSDP2: "
@@ -93,14 +57,7 @@ def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
                 f"{source.key!r} has the shape {list(source.shape)}, not {list(expected)}."
             )
     for key, moment in entry.moments.items():
-        checks.stays_finite(names.flat_scale_key(name, key), moment)
-
-
-def keeps(moments: Mapping[str, Moment], fmt: Format) -> bool:
-    """Whether one of some moments is in a format already, so that it is taken bit for bit."""
-    moment = moments.get(fmt.buffer.name)
-    same = moment is not None and moment.format == fmt and (fmt.shows_scale or moment.scale == 1)
-    return same and all(keeps(moments, other) for other in fmt.needs)
+        checks.stays_finite(flat_scale_key(name, key), moment)
 
 
 class _Builder(NamedTuple):
@@ -110,78 +67,76 @@ class _Builder(NamedTuple):
     layout: Layout
 
     def _empty(self, spec: Spec) -> Tensor:
-        model = shards.local(self.param)
+        weight = shards.local(self.param)
         if not self.layout.blocked:
-            return memory.empty_like(model, spec.dtype)
-        return torch.empty(spec.shape(model.shape), dtype=spec.dtype, device=model.device)
+            return memory.empty_like(weight, spec.dtype)
+        return torch.empty(spec.shape(weight.shape), dtype=spec.dtype, device=weight.device)
 
-    def _wrap(self, part: Tensor, spec: Spec) -> Tensor:
+    def _wrap(self, shard: Tensor, spec: Spec) -> Tensor:
         shape = spec.shape(self.param.shape) if self.layout.blocked else None
-        return shards.wrap_like(xla.shard_like(part, self.param), self.param, shape)
+        return shards.wrap_like(xla.shard_like(shard, self.param), self.param, shape)
 
-    def _own(self, part: Tensor, spec: Spec, borrowed: bool) -> Tensor:
-        model = shards.local(self.param)
-        # A part of a whole tensor would keep all of its memory alive.
-        fits = not shards.is_dtensor(self.param) and part.device == model.device
-        if borrowed or not (fits and pieces.dense_like(part, model, self.layout.memory_format)):
+    def _zeros(self, spec: Spec) -> Tensor:
+        return self._wrap(self._empty(spec).zero_(), spec)
+
+    def _take(self, shard: Tensor, spec: Spec, borrowed: bool) -> Tensor:
+        """A shard as the state keeps it. It is copied unless it is ours and already in place."""
+        weight = shards.local(self.param)
+        # A shard that was cut from a whole tensor would keep all of that tensor's memory alive.
+        fits = not shards.is_dtensor(self.param) and shard.device == weight.device
+        if borrowed or not (fits and pieces.dense_like(shard, weight, self.layout.memory_format)):
             empty = self._empty(spec)
-            part = empty.copy_(xla.copyable(part)) if empty.numel() else empty
-        return self._wrap(part, spec)
+            shard = empty.copy_(xla.copyable(shard)) if empty.numel() else empty
+        return self._wrap(shard, spec)
 
-    def _part(self, tensor: Tensor) -> Tensor:
+    def _shard(self, tensor: Tensor) -> Tensor:
         return shards.part_like(tensor, self.param)
 
-    def moment(self, fmt: Format, moments: Mapping[str, Moment], state: State) -> Stored:
-        """`state` has the moments that this one needs."""
+    def moment(self, fmt: Format, entry: Entry, built: State) -> Stored:
+        """One moment of an entry in a format. `built` has the tensors that the format needs."""
+        moment = entry.moments.get(fmt.buffer.name)
         if fmt.buffer.role is Role.FACTOR:
-            return self._factor(fmt, moments)
-        if (moment := moments.get(fmt.buffer.name)) is None:
-            zeros = {k: self._wrap(self._empty(s).zero_(), s) for k, s in fmt.tensors.items()}
-            return Stored(fmt, zeros)
-        kept, stored = keeps(moments, fmt), moment.read()
-        # No shard cuts a block, so each rank can make its own. A tensor's scale takes all of it.
+            return self._factor(fmt, moment)
+        if moment is None:
+            return Stored(
+                fmt, {k: self._zeros(s) for k, s in fmt.tensors.items() if k not in built}
+            )
+        kept, stored = entry.has_format(fmt), moment.read()
+        # No shard cuts a block, so each rank converts its own blocks. A scale for the whole tensor
+        # has to be found before the tensor is cut.
         if fmt.blocked:
-            stored = stored.each(self._part)
+            stored = stored.each(self._shard)
         if not kept:
-            needed = {key: shards.local(state[key]) for f in fmt.needs for key in f.tensors}
+            needed = {key: shards.local(built[key]) for f in fmt.needs for key in f.tensors}
             stored = stored.convert(fmt, needed)
-        parts = (stored if fmt.blocked else stored.each(self._part)).tensors
+        parts = (stored if fmt.blocked else stored.each(self._shard)).tensors
         borrowed = kept and moment.source.borrowed
-        own = {key: self._own(parts[key], spec, borrowed) for key, spec in fmt.tensors.items()}
+        own = {key: self._take(parts[key], spec, borrowed) for key, spec in fmt.tensors.items()}
         return Stored(fmt, own, stored.scale)
 
-    def _factor(self, fmt: Format, moments: Mapping[str, Moment]) -> Stored:
+    def _factor(self, fmt: Format, moment: Moment | None) -> Stored:
         shape, device = fmt.buffer.shape(self.param.shape), self.param.device
         factor = torch.zeros(shape, dtype=fmt.dtype, device=device)
-        if moment := moments.get(fmt.buffer.name):
+        if moment:
             factor.copy_(xla.copyable(shards.whole(moment.read().decode(fmt.dtype))))
         return Stored(fmt, {fmt.key: factor})
 
     def low(self, source: Source | None) -> Tensor:
         spec = self.layout.tensors[LOW]
         if source is None:
-            return self._wrap(self._empty(spec).zero_(), spec)
-        low = self._part(source.read())
+            return self._zeros(spec)
+        low = self._shard(source.read())
         same = low.dtype == spec.dtype
         low = low if same else weights.convert_low(low, spec.dtype)
-        return self._own(low, spec, same and source.borrowed)
-
-    def extra(self, value: Any) -> Any:
-        """A copy of a wrapper's entry. As in torch, its tensors go where the parameter is."""
-        if not isinstance(value, Source):
-            return tree_map_only(Tensor, lambda t: t.to(self.param.device), copy.deepcopy(value))
-        tensor, device = value.read(), shards.local(self.param).device
-        if tensor.shape != self.param.shape:
-            return tensor.to(device if tensor.ndim else tensor.device, copy=True)
-        return shards.wrap_like(self._part(tensor).to(device, copy=True), self.param)
+        return self._take(low, spec, same and source.borrowed)
 
 
 def _completed(entry: Entry, param: Tensor, algorithm: Algorithm, group: Group) -> Entry:
     """An entry as a step needs it. It still lacks the moments that begin as zeros."""
     needed = algorithm.buffers_of(group, param.ndim)
-    entry = variance.with_share(entry, variance.share_for(needed))
-    unused = {buffer.about for buffer in needed} - {buffer.name for buffer in needed}
-    moments = {name: moment for name, moment in entry.moments.items() if name not in unused}
+    entry = variance.with_weight(entry, variance.weight_for(needed))
+    unused_means = {buffer.centered_on for buffer in needed} - {buffer.name for buffer in needed}
+    moments = {name: moment for name, moment in entry.moments.items() if name not in unused_means}
     for buffer in needed:
         if buffer.name in moments or not buffer.start:
             continue
@@ -194,39 +149,46 @@ def _completed(entry: Entry, param: Tensor, algorithm: Algorithm, group: Group) 
 @torch.no_grad()
 def build(
     name: str, entry: Entry, param: Tensor, algorithm: Algorithm, group: Group, to_step: bool
-) -> State:
-    """A new state with the entry's moments and, `to_step`, all others that the group needs."""
+) -> Record:
+    """A record with the entry's moments. With `to_step`, it also has all that the group needs."""
     options, needed = Options.of(group), algorithm.buffers_of(group, param.ndim)
     _check(name, entry, param, layout_of(needed, options, param))
     entry = _completed(entry, param, algorithm, group) if to_step else entry
     present = {*entry.moments, *(buffer.name for buffer in needed if to_step)}
     layout = layout_of(tuple(b for b in algorithm.buffers if b.name in present), options, param)
-    entry = before_rounding(entry, layout, variance.share_for(needed))
-    state: State = {STEP: torch.tensor(entry.step, dtype=torch.int64, device="cpu")}
-    builder, built = _Builder(param, layout), {}
+    entry = variance.before_rounding(entry, layout, variance.weight_for(needed))
+    builder, built = _Builder(param, layout), State()
     for fmt in layout.in_order:
-        stored = builder.moment(fmt, entry.moments, state)
-        state |= stored.tensors
-        state[fmt.scale_key] = xla.scalar(stored.scale, shards.local(param).device)
-        built[fmt.buffer.name] = Moment(fmt, {})
+        stored = builder.moment(fmt, entry, built)
+        built |= stored.tensors
+        built[fmt.scale_key] = xla.scalar(stored.scale, shards.local(param).device)
     if layout.low:
-        state[LOW] = builder.low(entry.low)
-    state = {key: state[key] for key in (STEP, *layout.tensors)}
+        built[LOW] = builder.low(entry.low)
+    tensors = {key: built[key] for key in layout.tensors}
     for key in algorithm.scalars:
-        state[key] = torch.zeros((), dtype=compute_dtype(param.dtype), device=param.device)
+        tensors[key] = torch.zeros((), dtype=compute_dtype(param.dtype), device=param.device)
         if key in entry.scalars:
-            state[key].copy_(xla.copyable(shards.local(entry.scalars[key].read())))
-    share = entry.share if to_step else entry.current_share()
-    if share not in (0, 1):
-        state[SHARE] = torch.tensor(share, dtype=torch.float64, device="cpu")
-    low = Source.of(LOW, state[LOW]) if layout.low else None
-    outline = Entry(entry.step, built, low, template=entry.template, share=share)
-    state[STAMP] = Stamp.of(outline, algorithm, options.dtype(param.dtype))
-    return state | {key: builder.extra(value) for key, value in entry.extras.items()}
+            tensors[key].copy_(xla.copyable(shards.local(entry.scalars[key].read())))
+    weight = entry.mean_square_weight if to_step else entry.weight_after_edits()
+    if weight not in (0, 1):
+        tensors[MEAN_SQUARE_WEIGHT] = torch.tensor(weight, dtype=torch.float64, device="cpu")
+    digest, dtype = Stamp.digest(algorithm, layout), options.dtype(param.dtype)
+    as_variance = bool(weight and variance.weight_for(layout.buffers))
+    tensors[STAMP] = Stamp(digest, dtype, entry.is_template, as_variance).pack()
+    return Record(algorithm, layout, new_count(entry.step), tensors)
 
 
-def before_rounding(entry: Entry, layout: Layout, share: float) -> Entry:
-    """An entry with its variance taken out, if its moments are about to be rounded again."""
-    pair = {moment.format.buffer for moment in entry.square_and_mean() or ()}
-    kept = all(keeps(entry.moments, fmt) for fmt in layout.formats if fmt.buffer in pair)
-    return entry if kept else variance.with_share(entry, share)
+@torch.inference_mode(False)
+@torch.no_grad()
+def extras_for(param: Tensor, entry: Entry) -> State:
+    """Copies of wrappers' entries. As in torch, their tensors go where the parameter is."""
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, Source):
+            return tree_map_only(Tensor, lambda t: t.to(param.device), copy.deepcopy(value))
+        tensor, device = value.read(), shards.local(param).device
+        if tensor.shape != param.shape:
+            return tensor.to(device if tensor.ndim else tensor.device, copy=True)
+        return shards.wrap_like(shards.part_like(tensor, param).to(device, copy=True), param)
+
+    return {key: copied(value) for key, value in entry.extras.items()}

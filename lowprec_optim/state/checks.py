@@ -1,7 +1,9 @@
-"""The checks on single values that every source shares."""
+"""Checks of single values, which every reader of checkpoints shares."""
 
+import difflib
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..tensors import shards
+from ..tensors import shards, xla
 from .entry import Moment
 
 _FP32 = torch.finfo(torch.float32)
@@ -61,3 +63,17 @@ def stays_finite(key: str, moment: Moment) -> None:
         return
     if overflows(fmt.range.limit) and overflows(moment.read().peak()):
         raise CheckpointError(f"{key!r} is {moment.scale!r}, which would make the moment infinite.")
+
+
+def block_numbers(moment: Moment) -> None:
+    """Refuse block numbers that no step can have written. Each rank checks its own shard."""
+    fmt, sources = moment.format, moment.sources
+    numbers = {key: shards.local(sources[key].read()) for key in fmt.tensors if key != fmt.key}
+    if key := fmt.damage({key: xla.copyable(tensor) for key, tensor in numbers.items()}):
+        raise CheckpointError(f"{sources[key].key!r} is damaged: no block can have such numbers.")
+
+
+def unknown_scale(key: object, known: Sequence[str]) -> CheckpointError:
+    nearest = difflib.get_close_matches(str(key)[:200], known, n=1, cutoff=0)
+    hint = f"The nearest is {nearest[0]!r}." if nearest else "There are none before the first step."
+    return CheckpointError(f"{key!r} is not the scale of any moment. {hint}")

@@ -1,4 +1,4 @@
-"""One parameter's state, wherever it is kept. Full-size tensors are read only when asked for."""
+"""One parameter's state at rest, wherever it is kept. Large tensors are read only on demand."""
 
 import math
 from collections.abc import Callable
@@ -11,20 +11,20 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..formats.base import FLOATS, Format
-from ..formats.layout import LOW
+from ..formats.layout import LOW, Layout
 from ..formats.options import of_floats
 from ..formats.stored import Stored
 from ..rules.base import Buffer
+from .keys import MEAN_SQUARE_WEIGHT, STEP
 
 State = dict[str, Any]
-STEP, SHARE = "step", "_mean_share"
 
 
 class Source(NamedTuple):
     """A tensor that can be fetched."""
 
     key: str
-    """What to call it in an error."""
+    """What to call the tensor in an error."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """The memory that it takes where it is kept."""
+        """The memory that the tensor takes where it is kept."""
         dense = math.prod(self.shape) * self.dtype.itemsize
         return dense if self.encoded_bytes is None else self.encoded_bytes
 
@@ -56,14 +56,14 @@ class Source(NamedTuple):
 class Moment:
     format: Format
     sources: dict[str, Source]
-    """All that it takes to decode it, by key."""
+    """The tensors that the format reads, by key."""
     scale: float = 1.0
     read_scale: float | None = None
-    """The scale that it was read with, if `scale` may be edited."""
+    """The scale that was stored with the moment, where a user may have edited `scale` since."""
 
     @property
     def edit_factor(self) -> float:
-        """By how much an edit of its scale has multiplied it."""
+        """The factor by which an edit of the scale has multiplied the moment."""
         old, new = (x if x > 0 else 1.0 for x in (self.read_scale or 0.0, self.scale))
         return 1.0 if self.read_scale is None else old / new
 
@@ -78,12 +78,13 @@ class Moment:
 
     @property
     def source(self) -> Source:
-        """The buffer, which has a number for each element."""
+        """The tensor that has a number for each element."""
         return self.sources[self.format.key]
 
     @property
     def nbytes(self) -> int:
-        return sum(self.sources[key].nbytes for key in self.format.tensors)
+        encoded = self.source.encoded_bytes
+        return self.format.nbytes(self.source.shape) if encoded is None else encoded
 
     def read(self, fetch: Callable[[Source], Tensor] = lambda source: source.read()) -> Stored:
         return Stored(self.format, {key: fetch(s) for key, s in self.sources.items()}, self.scale)
@@ -95,33 +96,47 @@ class Entry:
     moments: dict[str, Moment] = field(default_factory=dict)
     low: Source | None = None
     scalars: dict[str, Source] = field(default_factory=dict)
-    template: bool = False
-    """See `stamp.Stamp`."""
-    share: float = 0.0
-    """See `variance`."""
+    is_template: bool = False
+    """Whether distributed checkpointing may have made this state only to load into it. `Stamp`
+    says how that shows."""
+    mean_square_weight: float = 0.0
+    """A centered mean of squares is its stored value plus this times the square of the mean."""
     extras: dict[Any, Any] = field(default_factory=dict)
     """What wrappers keep in the state, with a `Source` for each tensor."""
 
+    @property
+    def layout(self) -> Layout:
+        formats = tuple(moment.format for moment in self.moments.values())
+        return Layout.of(formats, self.low.dtype if self.low else None)
+
     def square_and_mean(self) -> tuple[Moment, Moment] | None:
-        """A moment that can be held as a variance, and its mean."""
+        """A mean of squares that can be stored as a variance, and the mean that centers it."""
         for moment in self.moments.values():
-            if mean := self.moments.get(moment.format.buffer.about or ""):
+            if mean := self.moments.get(moment.format.buffer.centered_on or ""):
                 return moment, mean
         return None
 
-    def current_share(self) -> float:
-        """The share under which an edit of either scale multiplies its own moment alone."""
+    def weight_after_edits(self) -> float:
+        """`mean_square_weight`, adjusted so that an edited scale multiplies only its own moment."""
         if not (pair := self.square_and_mean()):
             return 0.0
-        return self.share * pair[0].edit_factor / pair[1].edit_factor ** 2
+        return self.mean_square_weight * pair[0].edit_factor / pair[1].edit_factor ** 2
 
     def contents(self) -> dict[str, Source]:
-        """All but the extras, under the keys that it has in `optimizer.state`."""
+        """Everything but the extras and the stamp, under the keys that a state dict has."""
         sources = {STEP: Source.number(STEP, self.step, torch.int64)}
-        for moment in self.moments.values():
-            fmt = moment.format
+        for fmt in self.layout.in_order:
+            moment = self.moments[fmt.buffer.name]
             sources |= {key: moment.sources[key] for key in fmt.tensors}
             sources[fmt.scale_key] = Source.number(fmt.scale_key, moment.scale, torch.float32)
-        if share := self.current_share():
-            sources[SHARE] = Source.number(SHARE, share, torch.float64)
+        if weight := self.weight_after_edits():
+            sources[MEAN_SQUARE_WEIGHT] = Source.number(MEAN_SQUARE_WEIGHT, weight, torch.float64)
         return sources | ({LOW: self.low} if self.low else {}) | self.scalars
+
+    def has_format(self, fmt: Format) -> bool:
+        """Whether a moment is in a format already, so that it can be taken over bit for bit."""
+        moment = self.moments.get(fmt.buffer.name)
+        same = (
+            moment is not None and moment.format == fmt and (fmt.shows_scale or moment.scale == 1)
+        )
+        return same and all(map(self.has_format, fmt.needs))

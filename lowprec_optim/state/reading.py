@@ -1,7 +1,9 @@
-"""Reading one parameter's state, ours or that of the stock class."""
+"""Reading one parameter's state from a dict, ours or that of the stock class.
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+This is the only place that tells a moment's format from keys and dtypes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,31 +12,13 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..formats.base import FLOATS, Format
 from ..formats.layout import LOW
-from ..formats.options import LOW_DTYPES, Options, possible
-from ..rules.base import Algorithm, Buffer, Group, Role
-from ..tensors import memory, shards, xla
-from . import checks, names, stock, variance
-from .entry import SHARE, STEP, Entry, Moment, Source
-from .stamp import STAMP, Stamp
-
-
-@cache
-def own_keys(algorithm: Algorithm) -> frozenset[str]:
-    """Every key that our state of an algorithm can have."""
-    formats = [fmt for buffer in algorithm.buffers for fmt in possible(buffer)]
-    keys = [key for fmt in formats for key in (*fmt.tensors, fmt.scale_key)]
-    return frozenset({STEP, STAMP, LOW, SHARE, *keys, *algorithm.scalars})
-
-
-@cache
-def stock_keys(algorithm: Algorithm) -> frozenset[str]:
-    keys = [buffer.stock_key for buffer in algorithm.buffers]
-    return frozenset({STEP, *keys, *algorithm.scalars.values()})
-
-
-@cache
-def known_keys(algorithm: Algorithm) -> frozenset[str]:
-    return own_keys(algorithm) | stock_keys(algorithm)
+from ..formats.options import LOW_DTYPES, Options, possible_formats
+from ..rules.base import Algorithm, Group, Role
+from ..tensors import memory, shards
+from . import checks, stock, variance
+from .entry import Entry, Moment, Source
+from .keys import MEAN_SQUARE_WEIGHT, STAMP, STEP, flat_key, own_keys, stock_keys
+from .stamp import Stamp
 
 
 def fetch_scales(
@@ -68,14 +52,10 @@ def _source(key: str, value: object) -> Source:
     return Source.of(key, value)
 
 
-def scalars_of(name: str, state: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Source]:
-    """The 0-dim state under the values of `keys`, by our keys."""
-    found = {own: state[key] for own, key in keys.items() if key in state}
-    for key, value in found.items():
-        if not isinstance(value, Tensor | Source):
-            value = torch.tensor(checks.number(name + key, value))
-        found[key] = _source(name + key, value)
-    return found
+def extras_of(name: str, extras: Mapping[str, Any]) -> dict[str, Any]:
+    """Wrappers' entries, with a `Source` for each dense tensor."""
+    dense = (k for k, v in extras.items() if isinstance(v, Tensor) and v.layout == torch.strided)
+    return {**extras, **{key: _source(f"{name}.{key}", extras[key]) for key in dense}}
 
 
 def read(
@@ -94,9 +74,9 @@ def read(
     elif number := checks.step(name + STAMP, state[STAMP]):
         stamp = Stamp.unpack(number)
         _check_stamp(name, entry, stamp, algorithm, group)
-        entry.share = entry.share or float(stamp.variance)
+        entry.mean_square_weight = entry.mean_square_weight or float(stamp.variance)
     else:
-        entry.share = variance.share_for(moment.format.buffer for moment in entry.moments.values())
+        entry.mean_square_weight = variance.weight_for(entry.layout.buffers)
     if not live and (options := Options.of(group)).moment_dtype:
         _check_uncast(entry, options.dtype(torch.float32))
     return entry
@@ -105,18 +85,15 @@ def read(
 def read_unchecked(
     name: str, state: Mapping[str, Any], algorithm: Algorithm, group: Group
 ) -> Entry | None:
-    """`read` for a source that checks by itself that it is whole."""
-    known = known_keys(algorithm)
-    extras = {key: value for key, value in state.items() if key not in known}
-    for key, value in extras.items():
-        if isinstance(value, Tensor) and value.layout == torch.strided:
-            extras[key] = _source(f"{name}.{key}", value)
+    """`read` without the checks for lost or cast moments. A file has checksums instead."""
+    known = own_keys(algorithm).union(stock_keys(algorithm))
+    extras = extras_of(name, {key: value for key, value in state.items() if key not in known})
     state = {key: value for key, value in state.items() if key in known and value is not None}
     state = {key: value for key, value in state.items() if not is_placeholder(value)}
     if not state:
         return Entry(0, extras=extras) if extras else None
     is_stock = any(buffer.stock_key in state for buffer in algorithm.buffers)
-    if is_stock and (ours := state.keys() - stock_keys(algorithm)):
+    if is_stock and (ours := state.keys() - {STEP, *stock_keys(algorithm)}):
         raise CheckpointError(
             f"The state of {name!r} mixes torch's keys with ours ({min(ours)!r}), as after a full "
             "state dict of torch's optimizer was merged into ours. Use lp.convert first."
@@ -126,82 +103,91 @@ def read_unchecked(
     entry = Entry(checks.step(f"{name}_step", state.get(STEP, 0)), extras=extras)
     if is_stock:
         entry.moments = stock.moments_of(name, state, algorithm, group, ())
-        entry.scalars = scalars_of(name, state, algorithm.scalars)
+        entry.scalars = stock.scalars_of(name, state, algorithm.scalars)
         return entry
-    for buffer in algorithm.buffers:
-        if found := _read_moment(name, buffer, state):
-            entry.moments[buffer.name] = found
+    entry.moments = _read_moments(name, algorithm, state)
     if LOW in state:
-        low = entry.low = _source(names.flat_key(name, LOW), state[LOW])
+        low = entry.low = _source(flat_key(name, LOW), state[LOW])
         if low.dtype not in LOW_DTYPES.values():
             raise CheckpointError(f"{low.key!r} is {low.dtype}: it was cast on the way.")
-    entry.scalars = scalars_of(name, state, {key: key for key in algorithm.scalars})
-    if SHARE in state:
-        entry.share = checks.number(name + SHARE, _source(name + SHARE, state[SHARE]).read())
-    if strays := state.keys() - {STAMP, SHARE, *entry.contents()}:
+    entry.scalars = stock.scalars_of(name, state, {key: key for key in algorithm.scalars})
+    if MEAN_SQUARE_WEIGHT in state:
+        entry.mean_square_weight = checks.number(
+            name + MEAN_SQUARE_WEIGHT,
+            _source(name + MEAN_SQUARE_WEIGHT, state[MEAN_SQUARE_WEIGHT]).read(),
+        )
+    if strays := state.keys() - {STAMP, MEAN_SQUARE_WEIGHT, *entry.contents()}:
         raise CheckpointError(
-            f"{names.flat_key(name, min(strays))!r} belongs to no moment: its buffer is missing, "
+            f"{flat_key(name, min(strays))!r} belongs to no moment: its buffer is missing, "
             "or was cast on the way."
         )
     return entry
 
 
-def _read_moment(name: str, buffer: Buffer, state: Mapping[str, Any]) -> Moment | None:
-    formats = [fmt for fmt in possible(buffer) if fmt.key in state]
-    keys, scale_key = list(dict.fromkeys(fmt.key for fmt in formats)), possible(buffer)[0].scale_key
-    scale, flat = state.get(scale_key), names.flat_key(name, scale_key)
+def _read_moments(name: str, algorithm: Algorithm, state: Mapping[str, Any]) -> dict[str, Moment]:
+    """Each moment has a scale in every format, so the scales tell which moments there are."""
+    moments, candidates = {}, possible_formats(algorithm.buffers).items()
+    for buffer, formats in candidates:
+        if formats[0].scale_key in state:
+            moments[buffer.name] = _read_moment(name, formats, state)
+    read = {key for moment in moments.values() for key in moment.format.tensors}
+    for buffer, formats in candidates:
+        if buffer.name not in moments and any(f.key in state.keys() - read for f in formats):
+            scale_key = formats[0].scale_key
+            raise CheckpointError(
+                f"{flat_key(name, scale_key)!r} is missing: the state of {name!r} has no "
+                f"{scale_key!r}."
+            )
+    return moments
+
+
+def _read_moment(name: str, candidates: Sequence[Format], state: Mapping[str, Any]) -> Moment:
+    formats = [fmt for fmt in candidates if fmt.key in state]
+    keys = list(dict.fromkeys(fmt.key for fmt in formats))
     if len(keys) > 1:
         raise CheckpointError(f"The state of {name!r} has both {keys[0]!r} and {keys[1]!r}.")
-    if keys and scale is None:
-        raise CheckpointError(f"{flat!r} is missing: the state of {name!r} has no {scale_key!r}.")
-    if scale is None:
-        return None
     if not keys:
-        raise CheckpointError(
-            f"{names.flat_key(name, buffer.name)!r} is missing, though its scale is there."
-        )
-    source = _source(names.flat_key(name, keys[0]), state[keys[0]])
+        flat = flat_key(name, candidates[0].buffer.name)
+        raise CheckpointError(f"{flat!r} is missing, though its scale is there.")
+    source = _source(flat_key(name, keys[0]), state[keys[0]])
     if not (formats := [fmt for fmt in formats if fmt.dtype == source.dtype]):
         raise CheckpointError(f"{source.key!r} is {source.dtype}, a dtype that no moment has.")
     fmt = next((fmt for fmt in formats if fmt.tensors.keys() <= state.keys()), formats[0])
-    scale = checks.scale(flat, scale)
-    return Moment(fmt, _sources(name, fmt, source.shape, state), scale, scale)
+    scale = checks.scale(flat_key(name, fmt.scale_key), state[fmt.scale_key])
+    moment = Moment(fmt, _sources(name, fmt, source.shape, state), scale, scale)
+    checks.block_numbers(moment)
+    return moment
 
 
 def _sources(
     name: str, fmt: Format, shape: tuple[int, ...], state: Mapping[str, Any]
 ) -> dict[str, Source]:
-    """What a format reads. Block numbers are checked now, each rank its own part."""
+    """The tensors that a format reads, checked against the shape of the moment."""
     sources = {}
     for key, spec in fmt.reads.items():
         if key not in state:
-            raise CheckpointError(f"{names.flat_key(name, key)!r} is missing.")
-        source = sources[key] = _source(names.flat_key(name, key), state[key])
+            raise CheckpointError(f"{flat_key(name, key)!r} is missing.")
+        source = sources[key] = _source(flat_key(name, key), state[key])
         if (source.dtype, source.shape) != (spec.dtype, spec.shape(shape)):
             raise CheckpointError(
                 f"{source.key!r} is {source.dtype} of the shape {list(source.shape)}, not "
                 f"{spec.dtype} of the shape {list(spec.shape(shape))}."
             )
-    numbers = {key: shards.local(sources[key].read()) for key in fmt.tensors if key != fmt.key}
-    if damaged := fmt.damage({key: xla.copyable(tensor) for key, tensor in numbers.items()}):
-        raise CheckpointError(
-            f"{sources[damaged].key!r} is damaged: no block can have such numbers."
-        )
     return sources
 
 
 def _check_present(name: str, entry: Entry, algorithm: Algorithm, group: Group) -> None:
-    ranks = [
+    ndims = [
         len(moment.source.shape) + (moment.format.buffer.role is Role.FACTOR)
         for moment in entry.moments.values()
     ]
-    for buffer in algorithm.buffers_of(group, max(ranks, default=0)):
+    for buffer in algorithm.buffers_of(group, max(ndims, default=0)):
         if buffer.name not in entry.moments:
-            raise CheckpointError(f"{names.flat_key(name, buffer.name)!r} is missing.")
+            raise CheckpointError(f"{flat_key(name, buffer.name)!r} is missing.")
 
 
 def _check_stamp(name: str, entry: Entry, stamp: Stamp, algorithm: Algorithm, group: Group) -> None:
-    if stamp.contents != Stamp.digest(algorithm, entry):
+    if stamp.contents != Stamp.digest(algorithm, entry.layout):
         _check_present(name, entry, algorithm, group)
         found = [source.key for source in entry.contents().values() if source.shape]
         raise CheckpointError(
@@ -209,10 +195,10 @@ def _check_stamp(name: str, entry: Entry, stamp: Stamp, algorithm: Algorithm, gr
             "distributed checkpointing, create the optimizer as it was when it was saved."
         )
     _check_uncast(entry, stamp.dtype)
-    entry.template = stamp.template and entry.step <= 1
-    if stamp.template and entry.step > 1 and entry.moments:
+    entry.is_template = stamp.is_template and entry.step <= 1
+    if stamp.is_template and entry.step > 1 and entry.moments:
         decays = group.get("weight_decay") and not group.get("decoupled_weight_decay")
-        # By this rank's part alone: reading a state must not be a collective.
+        # Only this rank's shards are looked at, since reading a state must not be a collective.
         parts = [shards.local(moment.source.read()) for moment in entry.moments.values()]
         if decays or all(part.numel() and not part.any() for part in parts):
             raise CheckpointError(

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..torch_private import is_strided_shard
 from ..transaction import Write, commit
 from . import shards
 
@@ -19,17 +20,17 @@ class Cut(NamedTuple):
     group: Any
     dim: int
     sizes: tuple[int, ...]
-    """Along `dim`, for each rank of the group."""
+    """The size along `dim` of each rank's part."""
 
 
 def cuts_of(tensor: Any) -> list[Cut]:
-    """In the order in which they are made."""
+    """The cuts that lead from a whole tensor to this rank's shard, in order."""
     if not shards.process_groups(tensor):
         return []
     mesh, shape, cuts = tensor.device_mesh, list(tensor.shape), []
-    # FSDP2 over tensor parallelism comes first in the mesh, but cuts last. It has a split factor.
+    # FSDP2 over tensor parallelism comes first in the mesh, but cuts last.
     for index, placement in sorted(
-        enumerate(tensor.placements), key=lambda pair: hasattr(pair[1], "split_factor")
+        enumerate(tensor.placements), key=lambda pair: is_strided_shard(pair[1])
     ):
         if (dim := getattr(placement, "dim", None)) is not None and (n := mesh.size(index)) > 1:
             most = -(-shape[dim] // n)
@@ -50,19 +51,20 @@ def box(shape: Sequence[int], cuts: Sequence[Cut]) -> list[slice]:
     return slices
 
 
-History = dict[int, tuple[Tensor, Iterator[Write]]]
+Log = dict[int, tuple[Tensor, Iterator[Write]]]
+"""For each collective of a series: the tensor for its result, and its call unless that has run."""
 
 
 class Collectives:
-    """A series of collectives. Run again with the same `history`, as after an interruption, it
+    """A series of collectives. Run again with the same `log`, as after an interruption, it
     repeats none of them, which would put this rank out of step with the others.
     """
 
-    def __init__(self, history: History) -> None:
-        self._history, self._turns = history, count()
+    def __init__(self, log: Log) -> None:
+        self._log, self._turns = log, count()
 
     def _once(self, result: Tensor, call: Write) -> Tensor:
-        result, calls = self._history.setdefault(next(self._turns), (result, iter([call])))
+        result, calls = self._log.setdefault(next(self._turns), (result, iter([call])))
         commit(calls)
         return result
 

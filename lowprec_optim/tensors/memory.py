@@ -1,12 +1,18 @@
-"""Tensors whose elements are not simply in memory."""
+"""Questions about the memory behind a tensor, which need not be plain or even exist."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from ..torch_private import is_zero_tensor
+from . import pieces
 from .shards import PLAIN, is_dtensor, local
-from .xla import on_xla
+from .xla import copyable, on_xla
+
+INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+"""The dtype that shows the bits of a float, by its size in bytes."""
 
 
 def addressable(tensor: Tensor) -> bool:
@@ -14,10 +20,15 @@ def addressable(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
+def has_address(tensor: Tensor) -> bool:
+    """Whether a kernel could reach a tensor's elements through its `data_ptr()`."""
+    strided = addressable(tensor) and tensor.layout == torch.strided
+    return strided and not (on_xla(tensor) or tensor.is_meta or is_zero_tensor(tensor))
+
+
 def is_freed(tensor: Tensor) -> bool:
     """Whether its storage no longer reaches its last element, as FSDP and offloading leave it."""
-    stored = tensor.layout == torch.strided and addressable(tensor) and tensor.numel()
-    if not stored or on_xla(tensor) or tensor.is_meta or tensor._is_zerotensor():
+    if not (has_address(tensor) and tensor.numel()):
         return False
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
@@ -27,7 +38,7 @@ def is_freed(tensor: Tensor) -> bool:
 def empty_like(
     tensor: Tensor, dtype: torch.dtype, order: torch.memory_format = torch.preserve_format
 ) -> Tensor:
-    """A plain tensor, whatever the class of the model."""
+    """An uninitialised plain tensor, even if the given one is of a subclass."""
     if addressable(tensor):
         return torch.empty_like(tensor, dtype=dtype, memory_format=order)
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
@@ -47,7 +58,7 @@ def is_shared(value: object) -> bool:
 
 
 def overlapping(tensors: Sequence[Tensor]) -> set[Tensor]:
-    """Those of some tensors that share memory with another."""
+    """The tensors among these that share memory with another of them."""
     plain = [t for t in tensors if type(t) in PLAIN and not on_xla(t) and t.data_ptr()]
     shared, end, last = set[Tensor](), 0, None
     for tensor in sorted(plain, key=Tensor.data_ptr):
@@ -65,3 +76,21 @@ def fetch(scalars: Sequence[Tensor]) -> list[float]:
         own = {index: scalar for index, scalar in enumerate(scalars) if scalar.device == device}
         numbers |= zip(own, torch.stack(list(own.values())).cpu().tolist(), strict=True)
     return [numbers[index] for index in range(len(scalars))]
+
+
+@cache
+def _multipliers(count: int, device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(2**62, (count,), generator=generator, device="cpu") * 2 + 1).to(device)
+
+
+def checksum(tensor: Tensor) -> object:
+    """A value that changes when this rank's shard of a float tensor does. The tensor stays on its
+    device, where each piece's bits are multiplied by random numbers and summed.
+    """
+    shard, sums = copyable(local(tensor).detach()), []
+    multipliers = _multipliers(pieces.limit(shard), shard.device)
+    for _, (piece,) in pieces.split(shard):
+        bits = piece.reshape(-1).view(INTEGERS[piece.element_size()])
+        sums.append((bits * multipliers[: len(bits)]).sum())
+    return shard.shape, shard.dtype, fetch(sums)

@@ -24,13 +24,13 @@ def in_memory_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [tensor.permute(order) for tensor in tensors]
 
 
-def dense_like(tensor: Tensor, model: Tensor, memory_format: torch.memory_format) -> bool:
-    """Whether a tensor's elements lie in memory as `torch.empty_like` would lay out the model's."""
+def dense_like(tensor: Tensor, like: Tensor, memory_format: torch.memory_format) -> bool:
+    """Whether a tensor's elements lie in memory as those of `torch.empty_like(like)` would."""
     if on_xla(tensor) or tensor.is_neg():
         return on_xla(tensor)
-    if memory_format is torch.contiguous_format or model.is_contiguous():
+    if memory_format is torch.contiguous_format or like.is_contiguous():
         return tensor.is_contiguous()
-    wanted = torch.empty_like(model, device="meta").stride()
+    wanted = torch.empty_like(like, device="meta").stride()
     steps = zip(tensor.shape, tensor.stride(), wanted, strict=True)
     return all(size < 2 or have == want for size, have, want in steps)
 

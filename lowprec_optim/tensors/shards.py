@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..transaction import Transaction, Work, Write
+from .. import torch_private
+from ..transaction import Work, Write, run_now
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -21,13 +22,13 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part. Not a copy."""
-    part: Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    """This rank's shard of a tensor. It is not a copy."""
+    part: Tensor = torch_private.local_tensor(tensor) if is_dtensor(tensor) else tensor
     return part
 
 
 def whole(tensor: Any) -> Tensor:
-    """All of a tensor. A collective, if it is sharded."""
+    """The whole of a tensor. If the tensor is sharded, this is a collective."""
     gathered: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
     return gathered
 
@@ -65,35 +66,29 @@ def same_sharding(a: Any, b: Any) -> bool:
     return bool(a.placements == b.placements and a.device_mesh == b.device_mesh)
 
 
-def part_like(tensor: Any, model: Any) -> Tensor:
-    """The part of `tensor` that matches this rank's part of `model`."""
-    if same_sharding(tensor, model):
+def part_like(tensor: Any, like: Any) -> Tensor:
+    """The part of `tensor` that matches this rank's shard of `like`."""
+    if same_sharding(tensor, like):
         return local(tensor)
-    if not is_dtensor(model):
+    if not is_dtensor(like):
         return whole(tensor)
     from torch.distributed.tensor import distribute_tensor
 
-    mesh, placements = model.device_mesh, model.placements
+    mesh, placements = like.device_mesh, like.placements
     if is_dtensor(tensor) and tensor.device_mesh == mesh:
         return local(tensor.redistribute(mesh, placements))
     return local(distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None))
 
 
-def wrap_like(part: Tensor, model: Any, shape: Sequence[int] | None = None) -> Tensor:
-    """The tensor, sharded as `model` is, of which this rank holds `part`.
+def wrap_like(shard: Tensor, like: Any, shape: Sequence[int] | None = None) -> Tensor:
+    """The tensor that is sharded as `like` is, and of which this rank holds `shard`.
 
-    It has the model's shape and strides or, given a shape, is contiguous.
+    It has the shape and strides of `like` or, given a shape, is contiguous.
     """
-    if not is_dtensor(model):
-        return part
-    from torch.distributed.tensor import DTensor
-
-    # `DTensor.from_local` would move an offloaded shard to its mesh's device.
-    outline = model if shape is None else torch.empty(shape, device="meta")
-    meta = type(model._spec.tensor_meta)(outline.shape, outline.stride(), part.dtype)
-    spec = type(model._spec)(model.device_mesh, model.placements, meta)
-    wrapped: Tensor = DTensor(part, spec, requires_grad=False)
-    return wrapped
+    if not is_dtensor(like):
+        return shard
+    unsharded = like if shape is None else torch.empty(shape, device="meta")
+    return torch_private.dtensor_like(shard, like, unsharded.shape, unsharded.stride())
 
 
 def device_for(group: Any, device: torch.device) -> torch.device:
@@ -126,4 +121,4 @@ def _all_reduce(group: Any, tensors: Sequence[Tensor]) -> Work:
 
 def agree_on_peaks(peaks: Sequence[tuple[Tensor, Sequence[Any]]]) -> None:
     """Carry out `agreement` now."""
-    Transaction([], partial(agreement, peaks)).finish()
+    run_now(agreement(peaks))

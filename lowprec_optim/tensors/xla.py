@@ -31,12 +31,12 @@ def _require_fp32(device: torch.device) -> None:
         )
 
 
-def shard_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """Under SPMD, give a new tensor the sharding of a model of its rank. Returns it."""
-    if on_xla(model) and tensor.ndim == model.ndim:
+def shard_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """Under SPMD, give a new tensor the sharding of another with as many dimensions."""
+    if on_xla(like) and tensor.ndim == like.ndim:
         api = importlib.import_module("torch_xla")._XLAC
-        if "devices" in api._get_xla_sharding_spec(model):  # Neither absent nor replicated.
-            api._xla_mark_sharding(tensor, api._get_xla_op_sharding(model))
+        if "devices" in api._get_xla_sharding_spec(like):  # It is sharded, and not replicated.
+            api._xla_mark_sharding(tensor, api._get_xla_op_sharding(like))
     return tensor
 
 

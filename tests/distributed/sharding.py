@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import lowprec_optim as lp
 
-from ..helpers import params_of, randn, training
+from ..helpers import params_of, randn, stored, training
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def weights(opt):
 
 
 def state(opt):
-    return [{k: whole(v) for k, v in opt.state.get(p, {}).items()} for p in params_of(opt)]
+    return [{k: whole(v) for k, v in stored(opt.state.get(p, {})).items()} for p in params_of(opt)]
 
 
 def moments(opt):

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import fully_shard
 
 from ..helpers import assert_same, error, snapshot, weights
-from ..test_hf import enabled, finish, logged_norms, trainer
+from ..integrations.test_hf import enabled, finish, logged_norms, trainer
 from .ranks import on_ranks
 from .sharding import mesh
 

@@ -9,7 +9,7 @@ import lowprec_optim as lp
 
 from ..family import BY_NAME
 from ..helpers import error, flat, params_of, randn
-from ..test_muon_adamw import Products
+from ..optimizers.test_muon_adamw import Products
 from .ranks import on_ranks
 from .sharding import (
     assert_identical,

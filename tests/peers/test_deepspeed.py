@@ -13,8 +13,8 @@ import lowprec_optim as lp
 from ..distributed.conftest import stop_ranks  # noqa: F401
 from ..distributed.ranks import on_ranks
 from ..distributed.test_trainer import as_torchrun_sets_it
-from ..helpers import error, flat, randn
-from ..test_hf import enabled, finish
+from ..helpers import error, flat, randn, stored
+from ..integrations.test_hf import enabled, finish
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
@@ -85,7 +85,7 @@ def test_partitions_train_like_torchs_in_fewer_bytes(name, dtype, size, toleranc
     opt = engine.basic_optimizer
     partition = max(opt.state, key=torch.numel)
     assert (partition.ndim, partition.numel() < 0.51 * start.numel()) == (1, True)
-    assert sum(t.nbytes for t in opt.state[partition].values()) < size * partition.numel()
+    assert sum(t.nbytes for t in stored(opt.state[partition]).values()) < size * partition.numel()
     assert list(opt.active_backends.values()) == ["numba"]
 
 

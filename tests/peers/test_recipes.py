@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ..helpers import ROOT
-from ..test_launcher import RUN, launch
+from ..integrations.test_launcher import RUN, launch
 
 PAGE = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
 

@@ -9,12 +9,12 @@ import torch
 import torchao.optim
 
 import lowprec_optim as lp
-from lowprec_optim.cli.launcher import peers
+from lowprec_optim.integrations.launcher import peers
 
 from ..helpers import error, randn, train, weights
-from ..test_hf import enabled, finish, trainer
-from ..test_launcher import RUN, launch
-from ..test_stand_ins import warnings_of  # noqa: F401
+from ..integrations.test_hf import enabled, finish, trainer
+from ..integrations.test_launcher import RUN, launch
+from ..integrations.test_stand_ins import warnings_of  # noqa: F401
 
 STAND_INS = {
     f"{library}.{cls.__name__}": cls
@@ -133,6 +133,8 @@ def test_trainers_names_mean_the_same_algorithm(tmp_path, optim, optim_args):
     start = weights(trainer(tmp_path).create_optimizer())
     theirs = finish(trainer(tmp_path, settings))
     ours = finish(enabled(tmp_path, settings, moment_dtype="fp32"))
+    if optim == "schedule_free_adamw":
+        theirs.eval()  # Trainer leaves this to its user, and lp.hf does it.
     assert error(weights(ours) - start, weights(theirs) - start) < 1e-3
 
 

@@ -9,7 +9,7 @@ from ..distributed.conftest import stop_ranks  # noqa: F401
 from ..distributed.ranks import on_ranks
 from ..distributed.sharding import assert_identical, everything
 from ..distributed.test_trainer import as_torchrun_sets_it
-from ..test_hf import finish, logged_norms, trainer
+from ..integrations.test_hf import finish, logged_norms, trainer
 
 
 def sharded(folder, settings, **options):

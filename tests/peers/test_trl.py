@@ -11,7 +11,7 @@ import trl
 import lowprec_optim as lp
 
 from ..helpers import assert_same, error, weights
-from ..test_hf import finish, llama, logged_norms
+from ..integrations.test_hf import finish, llama, logged_norms
 
 WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(94))]
 

@@ -32,7 +32,7 @@ def build(values):
 def assert_sharded(opt):
     for p in params_of(opt)[:3]:
         assert "devices" in sharding(p)
-        assert {sharding(t) for t in opt.state[p].values() if t.ndim} == {sharding(p)}
+        assert {sharding(t) for t in opt.state[p].own().values() if t.ndim} == {sharding(p)}
 
 
 def steps(opt, numbers):

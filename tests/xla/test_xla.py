@@ -19,6 +19,7 @@ from ..helpers import (
     randn,
     run_python,
     step,
+    stored,
     train,
     weights,
 )
@@ -123,7 +124,9 @@ def test_int8_agrees_with_the_cpu_and_resumes_exactly(case, tmp_path):
     case = case._replace(shapes=shapes)
     ours = train(case.build(XLA, moment_dtype="int8"), 3)
     reference = train(case.build(Target("torch", "cpu"), moment_dtype="int8"), 3)
-    assert all(1 in {t.element_size() for t in state.values()} for state in ours.state.values())
+    assert all(
+        1 in {t.element_size() for t in stored(state).values()} for state in ours.state.values()
+    )
     start = flat(randn(shapes))
     assert error(weights(ours) - start, weights(reference) - start) < (
         case.movement if case.name == "Muon" else 2**-10
@@ -183,7 +186,7 @@ def test_checkpoints_move_between_cpu_and_xla(case, tmp_path):
         second.load_state_dict(torch.load(tmp_path / "f.pt", weights_only=True))
         for opt in (first, second):
             assert_same(opt, source, ("state", "groups"))
-            buffers = [t for t in opt.state[params_of(opt)[0]].values() if t.ndim]
+            buffers = [t for t in stored(opt.state[params_of(opt)[0]]).values() if t.ndim]
             assert {buffer.device.type for buffer in buffers} == {there.device}
 
 
@@ -251,3 +254,21 @@ def test_parameters_on_the_cpu_and_xla_share_an_optimizer():
         "xla": "torch",
     }
     assert [opt.state[p]["moment1_scale"].device for p in params] == [p.device for p in params]
+
+
+@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "fp32"])
+def test_state_that_a_loop_moves_to_the_host_and_back_stays_as_small_and_exact(moment_dtype):
+    opt, expected = (
+        train(
+            Target("torch", "xla").build(lp.AdamW, randn([(32, 128)]), moment_dtype=moment_dtype), 2
+        )
+        for _ in "ab"
+    )
+    (state,) = opt.state.values()
+    dtypes = {key: tensor.dtype for key, tensor in stored(state).items() if tensor.ndim}
+    for device in ("cpu", "xla"):
+        for key, value in state.items():
+            state[key] = value.to(device)
+        found = {key: (stored(state)[key].dtype, stored(state)[key].device.type) for key in dtypes}
+        assert found == {key: (dtype, device) for key, dtype in dtypes.items()}
+    assert_same(train(opt, 1, first=3), train(expected, 1, first=3))

@@ -32,8 +32,8 @@ class Tile(NamedTuple):
     """Its first element, and the one after its last."""
 
 
-class Task(IntEnum):
-    """The places in the int64 array that is the kernel's only argument."""
+class Field(IntEnum):
+    """The fields of the int64 array that is the kernel's only argument."""
 
     NEXT_CHUNK = 0
     FINISHED_CHUNKS = 1
@@ -50,21 +50,27 @@ class Task(IntEnum):
 
 class Chunk:
     def __init__(
-        self, emitter: LLVMEmitter, program: Program, task: dict[Task, ir.Value], number: ir.Value
+        self,
+        emitter: LLVMEmitter,
+        program: Program,
+        argument: dict[Field, ir.Value],
+        number: ir.Value,
     ) -> None:
-        self.e, self.b, self.program, self.task = emitter, emitter.builder, program, task
-        self._number, self._job = number, self._integer(task[Task.CHUNK_JOBS], number)
+        self.e, self.b, self.program, self.argument = emitter, emitter.builder, program, argument
+        self._number, self._job = number, self._integer(argument[Field.CHUNK_JOBS], number)
         columns = table.columns(program)
         self.row = {
-            key: self._integer(task[Task.ROWS], self._at(self._job, len(columns), place))
+            key: self._integer(argument[Field.ROWS], self._at(self._job, len(columns), place))
             for key, place in columns.items()
         }
-        place = self.b.sub(number, self._integer(task[Task.FIRST_CHUNKS], self._job))
+        place = self.b.sub(number, self._integer(argument[Field.FIRST_CHUNKS], self._job))
         self.is_first = self.b.icmp_signed("==", place, I64(0))
         self._start, self._origin = self.b.mul(place, I64(CHUNK)), I64(0)
         width = dither.STREAMS + len(program.form.coefficients)
         places = (self._at(self.row[table.SETTING], width, i) for i in range(width))
-        setting = [emitter.load(task[Task.SETTINGS], Span(place), torch.int32) for place in places]
+        setting = [
+            emitter.load(argument[Field.SETTINGS], Span(place), torch.int32) for place in places
+        ]
         self.offsets = setting[: dither.STREAMS]
         self.coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
 

@@ -1,7 +1,6 @@
-"""Compiling a program's kernel for this processor, with llvmlite, which is numba's LLVM.
+"""Compiling a program's kernel for this processor, with llvmlite.
 
-numba itself is not imported, and nothing is kept on disk: the import alone would take longer than
-compiling a kernel does.
+A kernel compiles in a fraction of a second, so nothing is cached on disk.
 """
 
 import ctypes

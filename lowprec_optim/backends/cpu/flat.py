@@ -24,8 +24,8 @@ from .emitter import FIRST, I64, Span
 from .extreme import Extreme
 from .pipeline import Pipeline
 
-_WARY_TILES = 32
-"""How many tiles are rounded in full after one that needed it."""
+_SLOW_TILES = 32
+"""After a tile with subnormals, this many tiles are rounded in full."""
 _LIFT = (127 - 14) << 23
 """The fp32 bits of fp16's first normal number."""
 
@@ -40,11 +40,11 @@ class _Guess(NamedTuple):
 class FlatTile:
     def __init__(self, chunk: Chunk, tile: Tile, firsts: dict[Scaled16, Any]) -> None:
         self._chunk, self._firsts = chunk.from_element(tile.start), firsts
-        self._count, self._hopeful = chunk.b.sub(tile.stop, tile.start), False
+        self._count, self._assume_no_subnormals = chunk.b.sub(tile.stop, tile.start), False
         self._e, self._loop = chunk.e, Pipeline(chunk.e, TILE)
         self._phases = [self._phase(stream) for stream in range(dither.STREAMS)]
         self._countdown = self._e.allocate(1, zeroed=True)
-        self._wary = self._e.load(self._countdown, FIRST, torch.int32)
+        self._slow_tiles_left = self._e.load(self._countdown, FIRST, torch.int32)
         self._guesses: dict[Scaled16, _Guess] = {}
 
     def _phase(self, stream: int) -> Any:
@@ -78,36 +78,35 @@ class FlatTile:
             if key not in tuned:
                 loop.output(partial(chunk.store, key), result)
         for fmt, first in self._firsts.items():
-            kept = loop.keep(values[fmt.key])
+            kept = loop.keep(values[fmt.buffer.name])
             extremes = Extreme(e), Extreme(e, smallest=True)
             self._guesses[fmt] = _Guess(power(first), kept, *extremes)
         if self._guesses:
-            moments = (values[fmt.key] for fmt in self._guesses)
+            moments = (values[fmt.buffer.name] for fmt in self._guesses)
             loop.output(self._store, self.phase(dither.MOMENT_STREAM), *moments)
         loop.run(self._count, e.width, self._branches() if self._guesses else [None])
-        e.store(self._countdown, FIRST, (self._wary - 1).clamp(min=0))
+        e.store(self._countdown, FIRST, (self._slow_tiles_left - 1).clamp(min=0))
         return {fmt: self._correct(fmt, guess) for fmt, guess in self._guesses.items()}
 
     def _branches(self) -> Iterator[None]:
-        """The places of the main loop: one that hopes for normal numbers, and one that does not.
-
-        The short loops before and after it never hope.
+        """Have the main loop written twice: once assuming that no stored value is subnormal, and
+        once in full. The short loops before and after it always round in full.
         """
-        with self._chunk.b.if_else((self._wary == 0).handle) as (hopeful, wary):
-            with hopeful:
-                self._hopeful = True
+        with self._chunk.b.if_else((self._slow_tiles_left == 0).handle) as (quick, slow):
+            with quick:
+                self._assume_no_subnormals = True
                 yield
-                self._hopeful = False
-            with wary:
+                self._assume_no_subnormals = False
+            with slow:
                 yield
 
     def _store(self, span: Span, phase: Any, *values: Any) -> None:
         """Store the moments at the first shift, and find their extremes."""
-        rounded = self._round_normal if self._hopeful else self._round_any
+        rounded = self._round_normal if self._assume_no_subnormals else self._round_any
         for (fmt, guess), value in zip(self._guesses.items(), values, strict=True):
             size = value if fmt.buffer.squared else value.abs()
             guess.largest.add(span, size)
-            if self._hopeful:
+            if self._assume_no_subnormals:
                 guess.smallest.add(span, size)
             self._chunk.store(fmt.key, span, rounded(fmt, value, guess, phase))
 
@@ -156,7 +155,7 @@ class FlatTile:
         shift = fmt.tile_shift(peak, first)
         subnormal = (smallest.value() * power(shift) < fmt.range.normal) & (peak > 0)
         with chunk.b.if_then(subnormal.handle):
-            e.store(self._countdown, FIRST, e.number(_WARY_TILES, torch.int32))
+            e.store(self._countdown, FIRST, e.number(_SLOW_TILES, torch.int32))
         with chunk.b.if_then((unbounded | (shift != first) | subnormal).handle):
             chunk.elements(I64(0), self._count, encode)
         return peak, shift

@@ -10,7 +10,7 @@ from llvmlite import ir
 from ..tracing import Symbol
 from .emitter import LLVMEmitter, Span
 
-Source = Callable[[Span], Any]
+Load = Callable[[Span], Any]
 Sink = Callable[..., None]
 """Takes a span, and some values there."""
 
@@ -18,7 +18,7 @@ Sink = Callable[..., None]
 @dataclass(eq=False)
 class Node:
     dtype: torch.dtype
-    source: Source | None = None
+    source: Load | None = None
     op: str = ""
     operands: tuple["Node", ...] = ()
     fixed: Any = None
@@ -36,7 +36,7 @@ class Graph:
         self.nodes: dict[object, Node] = {}
         self.sinks: list[tuple[Sink, list[Node]]] = []
 
-    def input(self, dtype: torch.dtype, source: Source) -> Any:
+    def input(self, dtype: torch.dtype, source: Load) -> Any:
         return Symbol(self, Node(dtype, source), dtype)
 
     def fixed(self, value: Any) -> Any:

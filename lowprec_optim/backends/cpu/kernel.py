@@ -17,7 +17,7 @@ from ...formats import dither
 from ...formats.scaled16 import Scaled16
 from ..program import Program
 from .blocked import BlockedTile
-from .chunk import Chunk, Task
+from .chunk import Chunk, Field
 from .emitter import FIRST, I32, I64, LLVMEmitter, Span
 from .extreme import Extreme
 from .flat import FlatTile
@@ -25,20 +25,20 @@ from .flat import FlatTile
 UPDATE, RESCALE = 0, 1
 
 
-def emit(emitter: LLVMEmitter, task: ir.Value, program: Program) -> None:
+def emit(emitter: LLVMEmitter, argument: ir.Value, program: Program) -> None:
     """Write the body of the kernel."""
     builder = emitter.builder
     take, run, wait, done = map(builder.append_basic_block, ("take", "run", "wait", "done"))
-    taken, finished, *cells = (emitter.element(task, I64(name.value), I64) for name in Task)
-    fields = dict(zip(list(Task)[2:], map(builder.load, cells), strict=True))
-    count = fields[Task.CHUNK_COUNT]
+    taken, finished, *cells = (emitter.element(argument, I64(name.value), I64) for name in Field)
+    fields = dict(zip(list(Field)[2:], map(builder.load, cells), strict=True))
+    count = fields[Field.CHUNK_COUNT]
     builder.branch(take)
     builder.position_at_end(take)
     number = builder.atomic_rmw("add", taken, I64(1), "monotonic")
     builder.cbranch(builder.icmp_signed("<", number, count), run, wait)
     builder.position_at_end(run)
     chunk = Chunk(emitter, program, fields, number)
-    with builder.if_else(builder.icmp_signed("==", fields[Task.PASS], I64(UPDATE))) as (yes, no):
+    with builder.if_else(builder.icmp_signed("==", fields[Field.PASS], I64(UPDATE))) as (yes, no):
         with yes:
             _update(chunk)
         with no:
@@ -57,20 +57,20 @@ def _update(chunk: Chunk) -> None:
     firsts = {fmt: fmt.first_shift(scalars[fmt.scale_key]) for fmt in formats}
     with chunk.b.if_then(chunk.is_first):
         for fmt, first in firsts.items():
-            e.store(chunk.task[Task.FIRST_SHIFTS], chunk.of_job(fmt), first.to(torch.int8))
+            e.store(chunk.argument[Field.FIRST_SHIFTS], chunk.of_job(fmt), first.to(torch.int8))
     kind = BlockedTile if chunk.program.layout.blocked else FlatTile
     peaks = {fmt: Extreme(e) for fmt in formats}
     with chunk.tiles() as tile:
         for fmt, (peak, shift) in kind(chunk, tile, firsts).run(scalars).items():
             peaks[fmt].add(FIRST, peak)
-            e.store(chunk.task[Task.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
+            e.store(chunk.argument[Field.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
     for fmt, extreme in peaks.items():
-        pointer = e.element(chunk.task[Task.PEAKS], chunk.of_job(fmt).index, I32)
+        pointer = e.element(chunk.argument[Field.PEAKS], chunk.of_job(fmt).index, I32)
         chunk.b.atomic_rmw("max", pointer, extreme.value().view(torch.int32).handle, "monotonic")
 
 
 def _rescale(chunk: Chunk) -> None:
-    e, task = chunk.e, chunk.task
+    e, argument = chunk.e, chunk.argument
 
     def move(fmt: Scaled16, own: Any, final: Any, span: Span) -> None:
         phase = chunk.phase(dither.SHIFT_STREAM, span)
@@ -80,12 +80,14 @@ def _rescale(chunk: Chunk) -> None:
     one = e.number(1.0, torch.float32)
     scales = dict.fromkeys(chunk.program.unit_scales, one)
     for fmt in chunk.program.rescaled:
-        peak = e.load(task[Task.PEAKS], chunk.of_job(fmt), torch.float32)
-        first = e.load(task[Task.FIRST_SHIFTS], chunk.of_job(fmt), torch.int8)
+        peak = e.load(argument[Field.PEAKS], chunk.of_job(fmt), torch.float32)
+        first = e.load(argument[Field.FIRST_SHIFTS], chunk.of_job(fmt), torch.int8)
         final = fmt.final_shift(peak, first.to(torch.int32))
         scales[fmt.scale_key] = fmt.scale(final)
         with chunk.tiles() as tile:
-            own = e.load(task[Task.SHIFTS], chunk.of_tile(tile, fmt), torch.int8).to(torch.int32)
+            own = e.load(argument[Field.SHIFTS], chunk.of_tile(tile, fmt), torch.int8).to(
+                torch.int32
+            )
             with chunk.b.if_then((own != final).handle):
                 chunk.elements(tile.start, tile.stop, partial(move, fmt, own, final))
     with chunk.b.if_then(chunk.is_first):

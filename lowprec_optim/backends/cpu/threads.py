@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...torch_private import native_library
 from ...transaction import Work, Write
 
 
@@ -19,8 +20,7 @@ def _openmp() -> Any:
     if not torch.backends.openmp.is_available():
         return None
     try:
-        # A lookup through torch's own library finds the runtime that it is linked to.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = native_library().GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -28,11 +28,11 @@ def _openmp() -> Any:
     return parallel
 
 
-def run(kernel: Any, task: Any, count: int) -> Work:
-    """Work that calls `kernel(task)` on up to `count` threads. Each call waits for the others."""
+def run(kernel: Any, argument: Any, count: int) -> Work:
+    """Work that calls the kernel on up to `count` threads. Each call waits for the others."""
     if count == 1:
-        return [Write(kernel.call, task)]
+        return [Write(kernel.call, argument)]
     if parallel := _openmp():
-        return [Write(parallel, kernel.address, task, count, 0)]
-    helper = Write(_thread.start_new_thread, kernel.call, (task,))
-    return [*[helper] * (count - 1), Write(kernel.call, task)]
+        return [Write(parallel, kernel.address, argument, count, 0)]
+    helper = Write(_thread.start_new_thread, kernel.call, (argument,))
+    return [*[helper] * (count - 1), Write(kernel.call, argument)]

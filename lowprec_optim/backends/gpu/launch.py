@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor
 
 from ...transaction import Work
-from ..program import Batch, Program
+from ..program import Program
 from ..table import Table
 from . import kernel, self_test
 from .schedule import Schedule
@@ -60,17 +60,16 @@ def upload(arrays: Sequence[Any], device: torch.device) -> list[Tensor]:
 
 
 class TritonLaunch:
-    def __init__(self, batch: Batch) -> None:
-        self._device, on_gpu = batch.device, batch.device.type == "cuda"
-        self._kernels = kernels(batch.program, on_gpu and not torch.version.hip)
+    def __init__(self, table: Table) -> None:
+        self.table, self._device, on_gpu = table, table.device, table.device.type == "cuda"
+        self._kernels = kernels(table.program, on_gpu and not torch.version.hip)
         self._options = options(
-            torch.cuda.get_device_properties(batch.device).warp_size if on_gpu else 32
+            torch.cuda.get_device_properties(table.device).warp_size if on_gpu else 32
         )
-        self.table = Table(batch)
-        self._schedule = schedule = Schedule(self.table)
-        self._rescales = schedule.chunks if batch.program.rescaled else len(batch.jobs)
+        self._schedule = schedule = Schedule(table)
+        self._rescales = schedule.chunks if table.program.rescaled else len(table.rows)
         self._lasting: list[Tensor] = []
-        """From the first start on: the schedule's arrays on the device, and room for the shifts."""
+        """The schedule's arrays on the device, and room for the shifts, from the first start on."""
 
     def _scratch(
         self, make: Callable[..., Tensor], dtype: torch.dtype, *sizes: int
@@ -92,7 +91,7 @@ class TritonLaunch:
 
     @staticmethod
     def start_together(launches: Sequence["TritonLaunch"]) -> Work:
-        """With one upload for all."""
+        """Start several launches with one upload of their tables."""
         # The rows go first, since each has a whole number of int64s, which must be aligned.
         rows = [launch.table.rows for launch in launches]
         others = [array for launch in launches for array in launch._unsent()]
@@ -105,7 +104,7 @@ class TritonLaunch:
         return [self.table.settings, *(() if self._lasting else self._schedule.arrays)]
 
     def _start(self, rows: Tensor, sent: Iterator[Tensor]) -> Work:
-        """Takes from `sent` what `_unsent` listed."""
+        """`sent` yields the device's copies of the arrays that `_unsent` listed."""
         schedule, program = self._schedule, self.table.program
         settings, *arrays = islice(sent, len(self._unsent()))
         peak_count = len(self.table.rows) * program.peak_count

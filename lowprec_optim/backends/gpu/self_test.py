@@ -1,7 +1,7 @@
 """Trying a kernel out against the `torch` backend, before it touches anyone's state."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,13 +11,13 @@ from ...formats import weights
 from ...formats.base import GRAD, Extent
 from ...formats.layout import LOW
 from ...formats.stored import Stored
-from ...transaction import Transaction
-from ..program import WEIGHT, Batch, Job, Launch, Program
-from ..torch_ops import TorchLaunch
+from ..driver import BatchKey, Launches
+from ..program import WEIGHT, Job, Program
+from ..runner import TORCH, Backend
 from .kernel import CHUNK
 
 
-class _Sample(NamedTuple):
+class _Case(NamedTuple):
     name: str
     shape: tuple[int, ...]
     last_grads: tuple[float, ...] = ()
@@ -29,33 +29,33 @@ class _Sample(NamedTuple):
 
 # A gradient of 1000 is far above the moments, so that the other tiles have to be re-encoded.
 # None is inf, of which torch's `lerp` makes NaN where a kernel's makes inf.
-_SAMPLES = (
-    _Sample("several chunks and a new scale", (CHUNK + 37,), (1000,)),
-    _Sample("NaN", (3, 136), (math.nan, 0, -math.nan), misaligned=(GRAD,)),
-    _Sample("a misaligned weight", (3, 141), (math.nan, 1000), misaligned=(WEIGHT,)),
+_CASES = (
+    _Case("several chunks and a new scale", (CHUNK + 37,), (1000,)),
+    _Case("NaN", (3, 136), (math.nan, 0, -math.nan), misaligned=(GRAD,)),
+    _Case("a misaligned weight", (3, 141), (math.nan, 1000), misaligned=(WEIGHT,)),
 )
-_SUBNORMAL = _Sample("subnormal squares", (72,), size=1e-19, tolerance=1e-3)
+_SUBNORMAL = _Case("subnormal squares", (72,), size=1e-19, tolerance=1e-3)
 
 
-def _job(program: Program, device: torch.device, sample: _Sample) -> Job:
+def _job(program: Program, device: torch.device, case: _Case) -> Job:
     """Made without random numbers."""
 
     def wave(rate: float, height: float) -> Tensor:
-        places = torch.arange(math.prod(sample.shape), dtype=torch.float32, device="cpu")
-        return (height * (places.mul(rate).sin() + 1.5)).view(sample.shape)
+        places = torch.arange(math.prod(case.shape), dtype=torch.float32, device="cpu")
+        return (height * (places.mul(rate).sin() + 1.5)).view(case.shape)
 
-    tensors = {key: wave(0.7, -0.01 * sample.size) for key, _ in program.inputs}
-    tensors |= {WEIGHT: wave(0.3, 0.01 * sample.size), LOW: wave(0.5, 40)}
-    for place, value in enumerate(sample.last_grads):
+    tensors = {key: wave(0.7, -0.01 * case.size) for key, _ in program.inputs}
+    tensors |= {WEIGHT: wave(0.3, 0.01 * case.size), LOW: wave(0.5, 40)}
+    for place, value in enumerate(case.last_grads):
         tensors[GRAD].view(-1)[-1 - place] = value
     for fmt in program.layout.in_order:
-        values = wave(1.1, 0.25 * (sample.size**2 / 100 if fmt.buffer.squared else sample.size))
+        values = wave(1.1, 0.25 * (case.size**2 / 100 if fmt.buffer.squared else case.size))
         stored = Stored.of_floats(fmt.buffer, values).convert(fmt, tensors)
         scale = torch.tensor(stored.scale, dtype=torch.float32, device="cpu")
         tensors |= {**stored.tensors, fmt.scale_key: scale}
     placed = {}
     for key, (dtype, extent) in program.tensors.items():
-        tensor, offset = tensors[key], int(key in sample.misaligned)
+        tensor, offset = tensors[key], int(key in case.misaligned)
         if extent is Extent.TENSOR and tensor.ndim:  # A factor, or a whole-tensor stage's result.
             tensor = tensor.new_full((), 0.75)
         memory = torch.empty(offset + tensor.numel(), dtype=dtype, device=device)
@@ -84,19 +84,18 @@ def _agree(tolerance: float, have: Tensor, want: Tensor, spacing: float, outlier
 
 
 @torch.no_grad()
-def compare(make: Callable[[Batch], Launch], program: Program, device: torch.device) -> None:
+def compare(launch: type, program: Program, device: torch.device) -> None:
     """Raise if a launch disagrees with tensor operations on the CPU by more than rounding."""
     cpu = torch.device("cpu")
     # After `torch.set_flush_denormal(True)`, the CPU is no reference for subnormals.
     flushes = not torch.tensor(1e-20, dtype=torch.float32, device=cpu).square()
-    samples = _SAMPLES if flushes else (*_SAMPLES, _SUBNORMAL)
-    tried, expected = ([_job(program, d, sample) for sample in samples] for d in (device, cpu))
-    launches = [TorchLaunch(Batch(program, cpu, [job])) for job in expected]
-    for launch in (make(Batch(program, device, tried)), *launches):
-        Transaction([launch.start], launch.finish).finish()
-    for sample, *jobs in zip(samples, tried, expected, strict=True):
+    cases = _CASES if flushes else (*_CASES, _SUBNORMAL)
+    tried, expected = ([_job(program, d, case) for case in cases] for d in (device, cpu))
+    for backend, where, jobs in (Backend("triton", launch), device, tried), (TORCH, cpu, expected):
+        Launches((BatchKey(program, where, backend), job) for job in jobs).run()
+    for case, *jobs in zip(cases, tried, expected, strict=True):
         for (have, *_), reference in zip(*(_results(program, job) for job in jobs), strict=True):
-            if not _agree(sample.tolerance, have, *reference):
+            if not _agree(case.tolerance, have, *reference):
                 raise RuntimeError(
-                    f"its kernel disagreed with the 'torch' backend in a self-test of {sample.name}"
+                    f"its kernel disagreed with the 'torch' backend in a self-test of {case.name}"
                 )

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._compile import _disable_dynamo
 
-from ...engine.stepper import Stepping
-from .. import extras, watching
+from ...engine.stepper import Observation
+from ...torch_private import disable_dynamo
+from .. import extras, observing
 from . import following, results, verdict
 from .following import Follower
 from .results import COLUMNS, MAX_ERROR, Result
@@ -35,17 +35,17 @@ class Audit:
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        inner = watching.followed(optimizer, "Audit")
+        inner = observing.followed(optimizer, "Audit")
         self._name = type(inner).__name__
         # Weak, so that dropping the optimizer frees its state. The results stay.
         self._optimizer, self._follower = weakref.ref(inner), Follower()
-        self._groups, self._algorithms = inner.param_groups, watching.algorithms(inner)
-        self._naming = watching.naming_of(inner)
+        self._groups, self._algorithms = inner.param_groups, observing.algorithms(inner)
+        self._names = observing.name_tracker_of(inner)
         self._check(inner)
         self._checked = False
         """Whether the state has been seen after a step."""
         self._hooks = [
-            watching.before_updates(inner, self._observe),
+            observing.before_updates(inner, self._observe),
             inner.register_step_post_hook(self._after_step).remove,
             inner.register_load_state_dict_post_hook(self._restart).remove,
         ]
@@ -58,13 +58,13 @@ class Audit:
             )
         buffers = []
         for algorithm, given in zip(self._algorithms, self._groups, strict=True):
-            group = watching.settings_of(algorithm, given)
+            group = observing.settings_of(algorithm, given)
             try:
                 with suppress(RuntimeError):  # Schedule-Free has no rule until train() is called.
                     Setting(algorithm, group, step=1, fresh=True).rule()
                 buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
             except KeyError:
-                raise watching.unreadable(optimizer, "Audit") from None
+                raise observing.unreadable(optimizer, "Audit") from None
         if not any(buffers):
             raise ValueError(f"There is nothing to audit: this {self._name} keeps no moments.")
 
@@ -82,23 +82,26 @@ class Audit:
     def _restart(self, _: object) -> None:
         self._follower = Follower()
 
-    def _observe(self, stepping: Stepping) -> None:
+    def _observe(self, observation: Observation) -> None:
         if (optimizer := self._optimizer()) is not None:
-            self._follower.observe(optimizer, stepping)
+            self._follower.observe(optimizer, observation)
 
-    @_disable_dynamo
+    @disable_dynamo
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._checked:
-            watching.check_state(optimizer, "Audit", stepped=True)
+            observing.check_state(optimizer, "Audit", stepped=True)
         self._groups, self._checked = optimizer.param_groups, True
         if len(self._groups) != len(self._algorithms):
-            self._algorithms = watching.algorithms(optimizer)
+            self._algorithms = observing.algorithms(optimizer)
         with torch.no_grad():
             self._follower.advance(optimizer)
 
     def _results(self) -> dict[int, Result]:
         """By the `id` of the parameter, in the optimizer's order."""
-        named, tracks = watching.named_parameters(self._groups, self._naming), self._follower.tracks
+        named, tracks = (
+            observing.named_parameters(self._groups, self._names),
+            self._follower.tracks,
+        )
         return results.of((name, tracks[id(p)]) for name, p in named if id(p) in tracks)
 
     def to_records(self) -> list[dict[str, Any]]:
@@ -131,7 +134,7 @@ class Audit:
             raise ValueError("The audit has seen no update yet. Train for a while first.")
         if note := verdict.too_early(list(found.values())):
             warnings.warn(note, stacklevel=2)
-        named, groups = iter(watching.named_parameters(self._groups, self._naming)), []
+        named, groups = iter(observing.named_parameters(self._groups, self._names)), []
         for group in self._groups:
             by_format: dict[str | None, list[Any]] = {}
             for name, param in (next(named) for _ in group["params"]):

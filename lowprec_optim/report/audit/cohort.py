@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...backends import program as programs
-from ...backends.program import WEIGHT, Batch, Form, Job, Program
+from ...backends.driver import BatchKey, Launches
+from ...backends.program import WEIGHT, Form, Job, Program
 from ...backends.runner import Runner
-from ...engine import launching
 from ...formats.base import GRAD, Spec
 from ...formats.layout import Layout
 from ...rules.base import Rule, Update
@@ -39,7 +38,7 @@ class Cohort:
         self._grads = torch.cat([track.weights for track in tracks])
         self._scratch = torch.empty_like(self._grads)
         """The weights that the candidates step. All start each step from the exact ones."""
-        self._launches: dict[tuple[Layout, Form], Any] = {}
+        self._launches: dict[tuple[Layout, Form], Launches] = {}
 
     def step(self, setting: Setting, grads: Sequence[Tensor], measure: bool) -> None:
         self._grads.copy_(torch.cat(list(grads)))
@@ -48,27 +47,21 @@ class Cohort:
             self._measure(setting, weights)
         for layout in self._tracks[0].states:
             self._scratch.copy_(weights)
-            launches = self._prepare(layout, setting.rule(layout), setting.step)
-            launching.run_now([item for launch in launches for item in launch.start()])
-            if self._groups and layout.rescaled:
-                shards.agree_on_peaks([(launch.peaks, self._groups) for launch in launches])
-            launching.run_now([launch.finish for launch in launches])
+            self._prepare(layout, setting.rule(layout), setting.step).run()
 
-    def _prepare(self, layout: Layout, rule: Rule, step: int) -> list[Any]:
+    def _prepare(self, layout: Layout, rule: Rule, step: int) -> Launches:
         form, numbers = Form.of(rule), tuple(rule.coefficients.values())
-        if launch := self._launches.get((layout, form)):
-            launch.table.bind({}, [(step, numbers)])
-            return [launch]
+        if (launches := self._launches.get((layout, form))) and launches.fused:
+            launches.fused[0].table.bind({}, [(step, numbers)])
+            return launches
         program = Program(form, layout, torch.float32, ((GRAD, Spec(torch.float32)),))
         backend, jobs = self._runner.choose(program, _HOST, addressable=True), []
         parts = (array.split(self._counts) for array in (self._scratch, self._grads))
         for track, scratch, grads in zip(self._tracks, *parts, strict=True):
             weights = track.weights if layout is self._exact else scratch
             jobs.append(Job({WEIGHT: weights, GRAD: grads, **track.states[layout]}, step, numbers))
-        batches = [jobs] if backend.fused else [[job] for job in jobs]
-        launches = [backend.launch(Batch(program, _HOST, b, bool(self._groups))) for b in batches]
-        if backend.fused:
-            self._launches[layout, form] = launches[0]
+        key = BatchKey(program, _HOST, backend, self._groups if layout.rescaled else ())
+        launches = self._launches[layout, form] = Launches((key, job) for job in jobs)
         return launches
 
     def _moments(self, layout: Layout, owners: Tensor) -> Arrays:
@@ -76,7 +69,7 @@ class Cohort:
         for key in layout.tensors:
             parts = [track.states[layout][key] for track in self._tracks]
             tensors[key] = torch.cat(parts) if parts[0].ndim else torch.stack(parts)[owners, None]
-        return {fmt.buffer.name: fmt.decode(tensors, torch.float32) for fmt in layout.formats}
+        return layout.decode(tensors, torch.float32)
 
     def _measure(self, setting: Setting, weights: Tensor) -> None:
         """Compare the updates that the step is about to make."""

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ...backends.runner import Runner, parse_backend
-from ...engine.stepper import Stepping
+from ...engine.stepper import Observation
 from ...formats.stored import Stored
 from ...rules.base import Algorithm, Buffer, Group
-from ...state.entry import STEP
+from ...state.keys import STEP
 from ...tensors import shards
-from .. import watching
+from .. import observing
 from ..grid import Grid
 from . import sampling
 from .cohort import Cohort
@@ -50,9 +50,9 @@ def _take_sparse(grad: Tensor, elements: Tensor) -> Tensor:
 
 
 def _moments(optimizer: torch.optim.Optimizer, track: Track) -> tuple[list[Stored], float]:
-    found = watching.moments(optimizer, track.param, track.setting.algorithm, track.setting.group)
-    share = watching.mean_share(optimizer.state.get(track.param, {}))
-    return [moment for moment in found if moment.format.buffer in track.buffers], share
+    found = observing.moments(optimizer, track.param, track.setting.algorithm, track.setting.group)
+    weight = observing.mean_square_weight(optimizer, track.param)
+    return [moment for moment in found if moment.format.buffer in track.buffers], weight
 
 
 class Follower:
@@ -71,12 +71,15 @@ class Follower:
         self._waiting: dict[Track, tuple[tuple[Any, ...], Group, Tensor]] = {}
         """For this step: what a cohort has in common, the group's settings, and the gradient."""
 
-    def observe(self, optimizer: torch.optim.Optimizer, stepping: Stepping) -> None:
+    def observe(self, optimizer: torch.optim.Optimizer, observation: Observation) -> None:
         """Take the sample of some gradients."""
-        states, factor, tracks = optimizer.state, stepping.grad_factor, self.tracks
-        for given, params in stepping.selection:
+        factor, tracks = observation.grad_factor, self.tracks
+        for given, params in observation.selection:
             algorithm = self._algorithm(optimizer, given)
-            group, by_rank = watching.settings_of(algorithm, given), dict[int, tuple[Buffer, ...]]()
+            group, by_rank = (
+                observing.settings_of(algorithm, given),
+                dict[int, tuple[Buffer, ...]](),
+            )
             for param in params:
                 if (grad := param.grad) is None:
                     continue
@@ -85,7 +88,7 @@ class Follower:
                 if not by_rank[rank]:
                     continue
                 grad = grad if type(grad) is Tensor else shards.part_like(grad, param)
-                track, fresh = tracks.get(id(param)), not states.get(param)
+                track, fresh = tracks.get(id(param)), not observing.has_state(optimizer, param)
                 form = by_rank[rank], param.shape, grad.device
                 if fresh or track is None or form != (track.buffers, track.shape, track.device):
                     track = self._begin(optimizer, param, grad, algorithm, group)
@@ -96,7 +99,7 @@ class Follower:
 
     def _algorithm(self, optimizer: torch.optim.Optimizer, group: Group) -> Algorithm:
         if id(group) not in self._groups:
-            pairs = zip(optimizer.param_groups, watching.algorithms(optimizer), strict=True)
+            pairs = zip(optimizer.param_groups, observing.algorithms(optimizer), strict=True)
             self._groups = {id(each): (each, algorithm) for each, algorithm in pairs}
         return self._groups[id(group)][1]
 
@@ -112,8 +115,8 @@ class Follower:
         old = self.tracks.get(id(param))
         if id(param) not in self._counts or (old and old.shape != param.shape):
             self._take_stock(optimizer)
-        state = optimizer.state.get(param) or {}
-        setting = Setting(algorithm, group, int(shards.local(state.get(STEP, 0))) + 1, not state)
+        count = int(shards.local(optimizer.state.get(param, {}).get(STEP, 0)))
+        setting = Setting(algorithm, group, count + 1, not observing.has_state(optimizer, param))
         place, count = self._counts[id(param)]
         self._forget(id(param))
         track = Track(param, setting, min(count, Grid.of(param).blocks), seed=place)

@@ -1,6 +1,7 @@
 """Each tensor's error in each format, against the limit."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 from matplotlib.ticker import FuncFormatter
@@ -11,7 +12,7 @@ from .results import MAX_ERROR, Result
 from .track import CANDIDATES
 from .verdict import percent, worst_first
 
-_STYLES = (("#d97706", "o", 46), ("#2563a8", "D", 14), ("#15803d", "s", 18))
+_STYLES = (("#d97706", "o", 46), ("#2563a8", "D", 14), ("#15803d", "s", 18), ("#7c3aed", "^", 30))
 _SPAN = (1e-6, 1e2)
 """Errors beyond these, such as 0 and inf, are drawn at them."""
 
@@ -22,7 +23,7 @@ def draw(results: Sequence[Result], top: int) -> Plot:
     shown = [result for result in results if result.param in chosen]
     figure = Plot(9, 1.7 + 0.21 * max(len(shown), 4))
     axes = figure.subplots()
-    for name, (colour, marker, size) in zip(CANDIDATES, _STYLES, strict=True):
+    for name, (colour, marker, size) in zip(CANDIDATES, cycle(_STYLES)):
         errors = np.clip([result.errors[name] for result in shown], *_SPAN)
         axes.scatter(errors, range(len(shown)), size, colour, marker=marker, label=name, zorder=3)
     axes.axvline(MAX_ERROR, color=ALARM, lw=1, label=f"the default limit, {percent(MAX_ERROR)}")

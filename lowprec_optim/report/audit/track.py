@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...formats import blocks
-from ...formats.base import Extent
 from ...formats.blocks import BLOCK
 from ...formats.layout import Layout
 from ...formats.options import Options, layout_of
+from ...formats.registry import MOMENT_DTYPES
 from ...formats.stored import Stored
 from ...rules.base import Algorithm, Group, Progress, Role, Rule
 from ...state import variance
@@ -20,9 +20,9 @@ from ...tensors import shards
 from ..grid import Grid, take
 from .sampling import Sample
 
-CANDIDATES = ("int8", "fp16", "bf16")
-"""The smallest first."""
 EXACT = "fp32"
+CANDIDATES = tuple(name for name in MOMENT_DTYPES if name != EXACT)
+"""The formats that are audited, from the smallest."""
 _LONGEST_WINDOW = 100
 
 Arrays = dict[str, Tensor]
@@ -51,8 +51,7 @@ def _zeros(layout: Layout, count: int) -> Arrays:
 
 
 def _bytes(layout: Layout, param: Tensor) -> int:
-    specs = [spec for spec in layout.tensors.values() if spec.extent is not Extent.TENSOR]
-    return sum(math.prod(spec.shape(param.shape)) * spec.dtype.itemsize for spec in specs)
+    return sum(fmt.nbytes(param.shape) for fmt in layout.formats)
 
 
 def _telling(moment: Stored) -> tuple[bool, bool]:
@@ -90,10 +89,10 @@ class Track:
         self._sums: dict[Layout, float] = {}
         self._measured = 0
 
-    def survey(self, moments: Sequence[Stored], share: float, grad: Tensor | None = None) -> None:
+    def survey(self, moments: Sequence[Stored], weight: float, grad: Tensor | None = None) -> None:
         """Renew the sample from the live moments or, if there are none yet, from the gradient.
 
-        `share` says how the moments hold a mean of squares: see `state.variance`.
+        `weight` says how the moments store a mean of squares, as `state.variance` explains.
         """
         grid = self._grid
         if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
@@ -118,11 +117,11 @@ class Track:
                     and (first := buffer.start(weights, self.setting.group)) is not None
                 ):
                     new.setdefault(buffer.name, first)
-                if buffer.name in new and (mean := new.get(buffer.about or "")) is not None:
+                if buffer.name in new and (mean := new.get(buffer.centered_on or "")) is not None:
                     resolution = max(
                         m.format.resolution for m in moments if m.format.buffer is buffer
                     )
-                    new[buffer.name] = variance.of(new[buffer.name], mean, share, resolution)
+                    new[buffer.name] = variance.of(new[buffer.name], mean, weight, resolution)
             self._store(rows, new)
 
     def _store(self, rows: Tensor, moments: Mapping[str, Tensor]) -> None:

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
-from .. import tables, words
+from ...terminal import printable
+from .. import words
+from ..inspect import display
 from .results import MAX_ERROR, Result, median
 from .track import CANDIDATES, EXACT
 
@@ -75,7 +77,7 @@ class Verdict(NamedTuple):
         for name in CANDIDATES:
             errors = [result.errors[name] for result in self.results]
             worst = max(self.results, key=lambda result: result.errors[name])
-            cells = {"moment_dtype": name, "worst tensor": words.plain(worst.param)}
+            cells = {"moment_dtype": name, "worst tensor": printable(worst.param)}
             cells |= {"its error": percent(max(errors))}
             cells |= {"median error": percent(median(self.results, name))}
             cells |= {f"over {percent(MAX_ERROR)}": f"{sum(e > MAX_ERROR for e in errors):,}"}
@@ -84,7 +86,7 @@ class Verdict(NamedTuple):
 
     def tensors(self) -> list[dict[str, str]]:
         return [
-            {"param": words.plain(result.param), "smallest that fits": result.choice(MAX_ERROR)}
+            {"param": printable(result.param), "smallest that fits": result.choice(MAX_ERROR)}
             | {name: percent(error) for name, error in result.errors.items()}
             for result in worst_first(self.results)
         ]
@@ -102,9 +104,9 @@ class Verdict(NamedTuple):
         parts = [f"<p><b>{first}</b></p>", *(f"<p>{sentence}</p>" for sentence in rest)]
         if self.results:
             bad = [max(result.errors.values()) > MAX_ERROR for result in worst_first(self.results)]
-            parts.append(tables.html_table(self.formats(), ["first"] * len(CANDIDATES), left=2))
-            parts.append(tables.html_table(self.tensors(), ["first" + " bad" * b for b in bad], 2))
-        return tables.html_page(parts)
+            parts.append(display.html_table(self.formats(), ["first"] * len(CANDIDATES), left=2))
+            parts.append(display.html_table(self.tensors(), ["first" + " bad" * b for b in bad], 2))
+        return display.html_page(parts)
 
 
 def _aligned(rows: Sequence[dict[str, str]]) -> str:

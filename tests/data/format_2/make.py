@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 import lowprec_optim as lp
+from tests.checkpoint.test_released import FORMAT_2, eight_bit, fourth_step
 from tests.helpers import moments, train
-from tests.test_released import FORMAT_2, eight_bit, fourth_step
 
 if __name__ == "__main__":
     here = Path(__file__).parent

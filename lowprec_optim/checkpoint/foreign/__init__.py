@@ -1,0 +1,1 @@
+"""Reading what torch, bitsandbytes, torchao and Paddle store."""

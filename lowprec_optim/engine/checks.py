@@ -1,0 +1,61 @@
+"""Refusing parameters and gradients that cannot step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats.base import FLOATS
+from ..rules.base import Algorithm
+from ..tensors import memory, shards
+from ..torch_private import is_fsdp1_flat, is_zero_tensor
+
+
+def check_param(
+    param: Tensor, algorithm: Algorithm, optimizer: str, error: type[Exception] = ValueError
+) -> None:
+    if is_fsdp1_flat(param) and (algorithm.whole or algorithm.global_sums):
+        raise ValueError(
+            f"{algorithm.name} needs each tensor whole, and does not support the flat sharded "
+            "parameters of FSDP1. Use FSDP2: torch.distributed.fsdp.fully_shard."
+        )
+    if param.dtype not in FLOATS:
+        kind = "complex" if param.is_complex() else param.dtype
+        raise error(
+            f"lowprec_optim's {optimizer} does not support {kind} parameters, only fp32, bf16, "
+            "fp16 and fp64."
+        )
+
+
+def check_tensors(
+    name: str, param: Tensor, grad: Tensor, stored: Mapping[str, Any], algorithm: Algorithm
+) -> None:
+    takes_sparse = algorithm.skips_idle_rows and grad.is_sparse
+    if param.layout != torch.strided or not (grad.layout == torch.strided or takes_sparse):
+        raise RuntimeError(
+            f"lowprec_optim's {algorithm.name} does not support sparse gradients or weights, as of "
+            f"{name!r}. Its SGD and Adagrad take COO gradients, as does torch.optim.SparseAdam."
+        )
+    if grad.shape != param.shape or grad.device != param.device or not grad.is_floating_point():
+        raise RuntimeError(
+            f"A gradient ({list(grad.shape)}, {grad.dtype}, on {grad.device}) does not fit its "
+            f"parameter ({list(param.shape)}, {param.dtype}, on {param.device})."
+        )
+    for key, tensor in {"weight": param, "gradient": grad, **stored}.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        if memory.is_freed(shard := shards.local(tensor)):
+            raise RuntimeError(f"The {key} of {name!r} has had its storage freed.")
+        if key != "gradient" and is_zero_tensor(shard):
+            raise RuntimeError(f"The {key} of {name!r} is a ZeroTensor, which cannot be changed.")
+
+
+def refuse_graph_capture() -> None:
+    """Raise if the current CUDA stream is being captured. This never starts CUDA."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A step cannot be captured in a CUDA graph: every replay would repeat its step count, "
+            "learning rate and dither. Capture forward and backward only, and step after each "
+            "replay, without step_in_backward."
+        )

@@ -1,0 +1,1 @@
+"""What is particular to the Trainer of transformers. `lp.hf` is its public face."""

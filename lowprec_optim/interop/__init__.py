@@ -1,1 +1,0 @@
-"""Exchanging state with other libraries."""

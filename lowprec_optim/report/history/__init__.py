@@ -1,0 +1,1 @@
+"""`lp.History`: the moments through a run, and the spikes in them."""

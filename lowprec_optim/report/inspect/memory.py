@@ -1,0 +1,110 @@
+"""What training holds in memory, beside what it would hold with the stock class."""
+
+import math
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...formats.base import FLOATS, compute_dtype
+from ...formats.options import Options
+from ...rules.base import Algorithm, Group
+from ...state.entry import Entry
+from .. import words
+
+_IN_FP32 = ("Adafactor", "AdEMAMix")
+"""The other stock classes keep their moments in the weight's dtype."""
+
+
+def _implied_dtype(entry: Entry, group: Group) -> torch.dtype | None:
+    """The weight's dtype, if its saved state shows it."""
+    if entry.low:
+        return torch.bfloat16
+    dtypes = [moment.format.dtype for moment in entry.moments.values()]
+    own = dtypes and dtypes[0] in FLOATS and not Options.of(group).moment_dtype
+    return dtypes[0] if own else None
+
+
+@dataclass
+class Memory:
+    """Bytes, over all shards. Step counts and scales are too small to count."""
+
+    state: int = 0
+    stock_state: int = 0
+    extra_bits: int = 0
+    """The part of `state` that extends the weights."""
+    weights: int | None = None
+    gradients: int | None = None
+    stock_gradients: int | None = None
+    elements: int = 0
+    in_backward: bool = False
+    """Whether only one gradient is alive at a time."""
+    guessed: bool = False
+    """Whether some weight was taken to be fp32, for want of knowing."""
+
+    def add_weights(self, params: Iterable[Tensor], kept: Container[Tensor] | None) -> None:
+        """`kept` is None unless the optimizer steps in backward. It then has the parameters whose
+        gradients are kept even so. Of the others, one gradient is alive at a time.
+        """
+        sizes = {param: param.numel() * param.element_size() for param in params}
+        trained = [param for param in sizes if param.requires_grad or param.grad is not None]
+        freed = [] if kept is None else [sizes[param] for param in trained if param not in kept]
+        self.elements, self.weights = sum(param.numel() for param in sizes), sum(sizes.values())
+        self.stock_gradients = sum(sizes[param] for param in trained)
+        self.gradients = self.stock_gradients - sum(freed) + max(freed, default=0)
+        self.in_backward = bool(freed) and len(freed) == len(trained)
+
+    def add_state(
+        self, entry: Entry, algorithm: Algorithm, group: Group, param: Tensor | None
+    ) -> None:
+        dtype = _implied_dtype(entry, group) if param is None else param.dtype
+        if algorithm.name in _IN_FP32:
+            dtype = compute_dtype(dtype or torch.float32)
+        self.guessed |= dtype is None
+        for moment in entry.moments.values():
+            self.state += moment.nbytes
+            numel = math.prod(moment.source.shape)
+            stride = moment.format.buffer.stock_stride
+            numel = -(-numel // stride(group)) if stride else numel
+            self.stock_state += numel * (dtype or torch.float32).itemsize
+        if entry.low:
+            self.state += entry.low.nbytes
+            self.extra_bits += entry.low.nbytes
+
+    @property
+    def own(self) -> dict[str, int | None]:
+        return {"weights": self.weights, "gradients": self.gradients, "state": self.state}
+
+    @property
+    def stock(self) -> dict[str, int | None]:
+        return self.own | {"gradients": self.stock_gradients, "state": self.stock_state}
+
+    def of_state(self) -> str:
+        """The rest of a sentence that has counted the moments."""
+        saved = self.stock_state - self.state
+        torchs = f"torch's state for {'fp32' if self.guessed else 'these'} weights"
+        if saved > 0:
+            verdict = (
+                f"saving {words.size(saved)} ({saved / self.stock_state:.0%}) against {torchs}"
+            )
+        elif saved < 0:
+            verdict = f"{words.size(-saved)} more than {torchs}"
+        else:
+            verdict = f"the same as {torchs}"
+        extra = f" and {words.size(self.extra_bits)} of extra weight bits" * bool(self.extra_bits)
+        return f"{extra} in {words.size(self.state)}, {verdict}."
+
+    def remarks(self) -> Iterator[str]:
+        if self.guessed:
+            yield "A checkpoint does not show the weights' dtype. For 16-bit ones, torch's is half."
+        if self.weights is None or self.gradients is None or not self.elements:
+            return
+        own, stock = (sum(filter(None, each.values())) for each in (self.own, self.stock))
+        gradients = "the largest gradient" if self.in_backward else "gradients"
+        yield (
+            f"With weights ({words.size(self.weights)}) and {gradients} "
+            f"({words.size(self.gradients)}): {words.size(own)}, or {own / self.elements:.3g} "
+            f"bytes a parameter. With torch's optimizer: {words.size(stock)}, or "
+            f"{stock / self.elements:.3g}."
+        )

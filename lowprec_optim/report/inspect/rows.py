@@ -1,0 +1,136 @@
+"""One moment's row in a report."""
+
+import math
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ...formats.base import Format, Range
+from ...formats.options import Options
+from ...formats.stored import Stored
+from ...rules.base import Group, Role
+from ..spread import Spread
+
+COLUMNS = (
+    "param",
+    "moment",
+    "dtype",
+    "shape",
+    "bytes",
+    "scale",
+    "absmax",
+    "headroom_bits",
+    "zero_fraction",
+    "subnormal_fraction",
+    "floor_fraction",
+    "nonfinite",
+)
+ALGORITHM, WHY = "algorithm", "why_not_int8"
+"""Further columns: where an optimizer has several algorithms, and where 8 bits were asked for."""
+FP16 = Range.of(torch.float16)
+
+
+@dataclass(frozen=True)
+class Row:
+    param: str
+    format: Format
+    shape: tuple[int, ...]
+    bytes: int
+    scale: float
+    step: int
+    group: Group
+    spread: Spread | None
+    """None if the buffer was not read."""
+    algorithm: str
+    mixed: bool
+    """Whether the optimizer has other algorithms too."""
+
+    @property
+    def moment(self) -> str:
+        return self.format.buffer.name
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        return self.format.name
+
+    @property
+    def squared(self) -> bool:
+        """Whether the moment is in units of the gradient's square."""
+        return self.format.buffer.squared
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is a copy of the weight, which no option of the moments affects."""
+        return self.format.buffer.role is Role.COPY
+
+    @property
+    def why_not_in_blocks(self) -> str | None:
+        return Options.of(self.group).why_not_in_blocks(self.format, self.shape)
+
+    @cached_property
+    def unit(self) -> float:
+        scale = torch.tensor(self.scale, dtype=torch.float64, device="cpu")
+        return float(self.format.unit(scale))
+
+    def decode(self, stored: float) -> float:
+        """The moment that a stored value stands for."""
+        value, unit = torch.tensor([stored, self.unit], dtype=torch.float64, device="cpu")
+        return min(float(self.format.to_moment(value * unit)), sys.float_info.max)
+
+    @cached_property
+    def absmax(self) -> float:
+        return self.decode(self.spread.peak) if self.spread else 0.0
+
+    def share(self, count: int) -> float:
+        return count / max(1, self.numel)
+
+    @cached_property
+    def fp16_floor(self) -> float | None:
+        """For a moment that is not in fp16: the smallest size that `moment_dtype="fp16"` would
+        hold, in the present stored units.
+        """
+        options = Options.of(self.group)._replace(moment_dtype="fp16")
+        fmt = options.float_format(self.format.buffer, torch.float16)
+        smaller = self.format.range.short or self.bytes < 2 * self.numel
+        if smaller or self.is_copy or not fmt.range.short or not self.absmax:
+            return None
+        peak = torch.tensor([self.absmax], dtype=torch.float64, device="cpu")
+        scale = Stored.of_floats(fmt.buffer, peak).scale_in(fmt)
+        floor = FP16.floor ** (2 if fmt.root else 1) / scale
+        return (math.sqrt(floor) if self.format.root else floor) / self.unit
+
+    @property
+    def beyond_fp16(self) -> float:
+        """The share of elements that are too small for scaled fp16."""
+        if self.spread is None or self.fp16_floor is None:
+            return 0.0
+        return self.share(self.spread.below(self.fp16_floor))
+
+    @property
+    def beyond_plain_fp16(self) -> float:
+        """The share of elements that are too small for fp16 with no scale and no root."""
+        floor = (math.sqrt(FP16.floor) if self.format.root else FP16.floor) / self.unit
+        return self.share(self.spread.below(floor)) if self.spread else 0.0
+
+    def record(self) -> dict[str, Any]:
+        values: list[Any] = [self.param, self.moment, self.dtype, list(self.shape)]
+        values += [self.bytes, self.scale]
+        if spread := self.spread:
+            headroom = subnormal = floor = None
+            if not self.format.blocked:  # Each block has a range of its own.
+                limit = self.format.range.limit
+                headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
+                subnormal, floor = self.share(spread.subnormal), self.share(spread.floor)
+            values += [self.absmax, headroom, self.share(spread.zeros), subnormal, floor]
+            values.append(spread.nonfinite)
+        record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
+        record |= {ALGORITHM: self.algorithm} if self.mixed else {}
+        asked = self.format.blocked or self.why_not_in_blocks
+        return record | ({WHY: self.why_not_in_blocks} if asked else {})
