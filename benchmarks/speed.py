@@ -112,6 +112,32 @@ def clipping(device: torch.device) -> dict[str, Any]:
     return _plain(results)
 
 
+def changing(device: torch.device) -> dict[str, Any]:
+    """Steps in which other parameters lack a gradient, as with routed experts or layer drop."""
+
+    def contender(shapes: Any, stride: int) -> Any:
+        params = parameters(shapes, torch.float32, device)
+        opt, grads = ADAMW[INT8](params), [param.grad for param in params]
+        idle = itertools.count(0, stride)
+
+        def step() -> None:
+            index = next(idle) % len(params)
+            params[index].grad = None
+            opt.step()
+            params[index].grad = grads[index]
+
+        opt.step()
+        return step
+
+    results, names = {}, ("the same one", "another one each step")
+    for work, shapes in {"200 of 8k": [(64, 128)] * 200, "600 LoRA": WORKLOADS["600 LoRA"]}.items():
+        contenders = {name: contender(shapes, stride) for stride, name in enumerate(names)}
+        results[work] = alternate(contenders, device, rounds=61, budget=1.5)
+    rows = [(work, *(_ratio(row, n, names[0]) for n in names)) for work, row in results.items()]
+    print_table(("the tensor without a gradient", *names), rows)
+    return _plain(results)
+
+
 def chart(results: dict[str, dict[str, Timing]]) -> None:
     from matplotlib.figure import Figure
 
@@ -150,14 +176,14 @@ def _footprint(name: str, device: torch.device, **more: Any) -> dict[str, float]
 
 
 def first_step(device: torch.device) -> dict[str, Any]:
+    """On a GPU, Triton starts with an empty cache."""
     results = {}
     for name in (OURS, INT8):
         with tempfile.TemporaryDirectory() as cache:
-            caches = {"NUMBA_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-            runs = (_footprint(name, device, shapes=[(128, 128)], **caches) for _ in "ab")
-            results[name] = [run["first_step"] for run in runs]
-    rows = [(name, *(f"{seconds:.1f}" for seconds in row)) for name, row in results.items()]
-    print_table(("the first step in a process, s", "cold cache", "warm cache"), rows)
+            run = _footprint(name, device, shapes=[(128, 128)], TRITON_CACHE_DIR=cache)
+        results[name] = run["first_step"]
+    rows = [(name, f"{seconds:.1f}") for name, seconds in results.items()]
+    print_table(("the first step in a process", "s"), rows)
     return results
 
 
@@ -234,7 +260,7 @@ def family(device: torch.device) -> dict[str, Any]:
 
 PARTS = {
     part.__name__: part
-    for part in (steps, peers, clipping, family, first_step, checkpoints, memory)
+    for part in (steps, peers, clipping, changing, family, first_step, checkpoints, memory)
 }
 
 

@@ -1,5 +1,6 @@
 import copy
 import importlib
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -13,6 +14,12 @@ from lowprec_optim.state.view import StateView
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+
+PROCESSES = multiprocessing.get_context("forkserver")
+"""Starts processes that have torch imported already, which saves each some seconds."""
+PROCESSES.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"]
+)
 
 
 class Target(NamedTuple):

@@ -1,8 +1,11 @@
 """The examples, and the code in the docs."""
 
+import os
 import re
+import runpy
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch
 from examples.batches import Collator
 from examples.language import Windows
 
-from .helpers import ROOT, run_python
+from .helpers import PROCESSES, ROOT
 
 
 def python_blocks(page):
@@ -22,11 +25,17 @@ PAGES = [
 ]
 
 
+def run_script(path):
+    os.chdir(path.parent)
+    os.environ["MPLBACKEND"] = "agg"
+    runpy.run_path(str(path), run_name="__main__")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    result = run_python("\n".join(python_blocks(page)), MPLBACKEND="agg")
-    assert result.returncode == 0, result.stderr
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    (script := tmp_path / "page.py").write_text("\n".join(python_blocks(page)), encoding="utf-8")
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        process.submit(run_script, script).result()
 
 
 def test_the_demo_learns_with_a_half_and_a_quarter_of_the_state():

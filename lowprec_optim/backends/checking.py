@@ -13,7 +13,7 @@ from .tracing import Symbol
 
 
 class _Emitter:
-    """Its handles say whether a value differs from element to element."""
+    """An emitter whose handles say only whether a value differs from element to element."""
 
     def constant(self, number: float, dtype: torch.dtype) -> bool:
         return False

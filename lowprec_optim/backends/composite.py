@@ -86,17 +86,17 @@ class Composite:
     def relu(self: Any) -> Any:
         return self.clamp(min=0.0)
 
-    def _unless(self: Any, keep: Any, other: Any) -> Any:
-        """As in torch, NaN wins."""
+    def _self_or(self: Any, keep: Any, other: Any) -> Any:
+        """`self` where `keep` is true or `self` is NaN, as in torch, and `other` elsewhere."""
         return torch.where(
             keep | self.isnan() if self.dtype.is_floating_point else keep, self, other
         )
 
     def maximum(self: Any, other: Any) -> Any:
-        return self._unless(self > other, other)
+        return self._self_or(self > other, other)
 
     def minimum(self: Any, other: Any) -> Any:
-        return self._unless(self < other, other)
+        return self._self_or(self < other, other)
 
     def masked_fill(self: Any, mask: Any, value: Any) -> Any:
         return torch.where(mask, value, self)

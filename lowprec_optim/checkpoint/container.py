@@ -19,6 +19,7 @@ from torch import Tensor
 from ..errors import CheckpointError
 from ..files import PathLike
 from ..state.entry import Source
+from .foreign.torch_file import is_torch_file
 
 MAX_HEADER_BYTES = 64 * 2**20
 
@@ -74,14 +75,14 @@ def open_tensors(path: PathLike) -> dict[str, Source | None]:
     The file stays open for as long as they are in use, so replacing it does not disturb them.
     """
     name = os.fspath(path)
-    with open(name, "rb") as stream:
-        start = stream.read(9)
-    if start.startswith((b"PK\x03\x04", b"\x80")) and not start.endswith(b"{"):
+    if is_torch_file(name):
         raise CheckpointError(
             f"{name!r} is not a safetensors file. If torch.save wrote it, use "
             "optimizer.load_state_dict(torch.load(path))."
         )
-    if (length := int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
+    with open(name, "rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+    if length > MAX_HEADER_BYTES:
         raise CheckpointError(
             f"{name!r} is damaged or not a safetensors file: its header claims {length} bytes, "
             f"and the limit is {MAX_HEADER_BYTES}."

@@ -16,7 +16,7 @@ from . import state_dict as state_dicts
 from .choosing import Choice, Keys, choose
 from .contents import Checkpoint
 from .foreign import pickles
-from .foreign.torch_file import ZIP_MAGIC, TorchFile
+from .foreign.torch_file import TorchFile, is_torch_file
 
 FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
 """What Trainer and accelerate call the optimizer's part of a checkpoint folder."""
@@ -55,10 +55,7 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
         raise CheckpointError(
             f"{str(path)!r} is Paddle's, and needs its model: load it with lp.load_paddle."
         )
-    with open(path, "rb") as stream:
-        start = stream.read(9)
-    # The ninth byte of a safetensors file opens its header, whatever the eight before it are.
-    if start.startswith((ZIP_MAGIC, b"\x80")) and not start.endswith(b"{"):
+    if is_torch_file(path):
         saved = TorchFile(path, str(path))
         return _open_dict(saved.contents, path, optimizer, saved.build)
     _, checkpoint = choose({(): file.read(path)}, optimizer, repr(str(path)))

@@ -64,7 +64,7 @@ def _settings(store: Store) -> list[dict[str, Any]]:
         if isinstance(value, tuple | list):
             return tuple(map(frozen, value))
         if isinstance(value, Tensor):
-            return value.tolist() if value.is_cpu else (id(value), value._version)
+            return value.tolist() if value.is_cpu else (id(value), version_of(value))
         return value
 
     keys = store.optimizer.defaults

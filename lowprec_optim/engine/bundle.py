@@ -78,7 +78,7 @@ class _Staged:
         return tensor[tuple(self.box[dim] for dim in dims)] if self.cuts else tensor
 
     def padded(self, part: Tensor, dims: Sequence[int]) -> Tensor:
-        """This rank's part in its place, with zeros for the others."""
+        """The whole tensor, with this rank's part filled in and zeros for the other ranks'."""
         whole = part.new_zeros([self.shape[dim] for dim in dims])
         self.part(whole, dims).copy_(part)
         return whole

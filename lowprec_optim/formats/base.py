@@ -102,9 +102,9 @@ class Format(ABC):
     root: bool = False
 
     shows_scale: ClassVar[bool] = True
-    """Whether the state dict has a `SCALE_VALUE` for it, which a load keeps until the next step."""
+    """Whether the state dict has a `SCALE_VALUE` for the moment."""
     blocked: ClassVar[bool] = False
-    """Whether it has blocks, for which all of the parameter's state is in row-major order."""
+    """Whether the format has blocks, which put all of a parameter's state in row-major order."""
     file_version: ClassVar[int] = 1
     """The first version of our files that can hold it."""
 

@@ -1,4 +1,4 @@
-"""Any tensor as a list of blocks: the size of each, and the contents of a few."""
+"""Cutting any tensor into blocks, to bound each block's values or to decode a few blocks."""
 
 import math
 from typing import NamedTuple
@@ -43,9 +43,9 @@ class Grid(NamedTuple):
 
     def elements(self, chosen: Integers) -> Tensor:
         """Row-major indices, as [block, 128]. A short block repeats, which changes no extreme."""
-        rows, places = np.divmod(chosen[:, None], blocks.per_row(self.length))
+        rows, columns = np.divmod(chosen[:, None], blocks.per_row(self.length))
         offsets = np.arange(BLOCK) % self.lengths(chosen[:, None])
-        return torch.from_numpy(rows * self.length + places * BLOCK + offsets)
+        return torch.from_numpy(rows * self.length + columns * BLOCK + offsets)
 
     def extremes(self, tensor: Tensor, signed: bool = True) -> Tensor:
         """The element of each block that is furthest from zero."""
@@ -80,14 +80,17 @@ class Grid(NamedTuple):
         fmt, sizes = moment.format, self._bounds(moment)
         return sizes.sqrt() if fmt.buffer.squared and not fmt.root else sizes
 
-    def top(self, moment: Stored) -> float:
+    def absmax(self, moment: Stored) -> float:
         """The largest stored size; inf if any element is inf or NaN. Few blocks are decoded."""
-        bounds, top = self._bounds(moment).nan_to_num(math.inf, math.inf).numpy(), 0.0
-        while len(left := np.flatnonzero(bounds > top)):
+        bounds, absmax = self._bounds(moment).nan_to_num(math.inf, math.inf).numpy(), 0.0
+        while len(left := np.flatnonzero(bounds > absmax)):
             chosen = left[np.argpartition(-bounds[left], min(len(left), _AT_ONCE) - 1)[:_AT_ONCE]]
             values = moment.format.read(self._gather(moment, chosen)).abs()
-            top, bounds[chosen] = max(top, float(values.nan_to_num(math.inf, math.inf).max())), 0
-        return top
+            absmax, bounds[chosen] = (
+                max(absmax, float(values.nan_to_num(math.inf, math.inf).max())),
+                0,
+            )
+        return absmax
 
     def decode(self, moment: Stored, chosen: Integers) -> Tensor:
         """Some blocks of a live moment, in fp32 on the host."""

@@ -17,7 +17,7 @@ _KEYS = 2**15
 
 
 class Spread(NamedTuple):
-    """All in stored units. Every count is exact."""
+    """Sizes are in stored units, and every count is exact."""
 
     total: int
     zeros: int

@@ -21,13 +21,13 @@ def size(count: float) -> str:
     return f"{count:.3g} TB"
 
 
-def percent(share: float) -> str:
-    """Never 0% or 100% unless it is."""
-    if 0 < share < 0.001:
+def percent(fraction: float) -> str:
+    """A percentage that reads 0% or 100% only if that is exact."""
+    if 0 < fraction < 0.001:
         return "<0.1%"
-    if 0.999 < share < 1:
+    if 0.999 < fraction < 1:
         return ">99.9%"
-    return f"{share:.1%}".replace(".0%", "%")
+    return f"{fraction:.1%}".replace(".0%", "%")
 
 
 def scale(value: float) -> str:

@@ -52,7 +52,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 def is_shared(value: object) -> bool:
-    """Whether it is a tensor that other processes may write to."""
+    """Whether a value is a tensor that other processes may write to."""
     plain = isinstance(value, Tensor) and addressable(value) and value.layout == torch.strided
     return isinstance(value, Tensor) and plain and value.is_cpu and value.is_shared()
 

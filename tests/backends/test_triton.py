@@ -15,7 +15,7 @@ from lowprec_optim.backends import runner
 from lowprec_optim.backends.gpu import emitter, kernel, launch, self_test
 from lowprec_optim.formats.base import Extent
 
-from ..family import BY_NAME, CASES, every_optimizer
+from ..family import BY_NAME, every_optimizer
 from ..helpers import (
     Target,
     assert_same,
@@ -56,7 +56,11 @@ def programs_of(case, dtype=None, **storage):
 
 
 SAMPLES = [
-    *((case, torch.float32, {"moment_dtype": "fp16"}) for case in CASES),
+    # The other optimizers differ from these only in their arithmetic.
+    *(
+        (BY_NAME[name], torch.float32, {"moment_dtype": "fp16"})
+        for name in ("AdamW", "Adafactor", "Muon", "AdamWScheduleFree")
+    ),
     (BY_NAME["AdamW"], torch.float32, {"moment_dtype": "int8"}),
     (BY_NAME["Adam"], torch.bfloat16, {"moment_dtype": "int8", "extra_weight_bits": 8}),
     (BY_NAME["AdamW"], torch.bfloat16, {"extra_weight_bits": 8}),

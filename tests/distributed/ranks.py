@@ -3,7 +3,6 @@
 import datetime
 import functools
 import importlib
-import multiprocessing
 import os
 import socket
 import tempfile
@@ -14,6 +13,8 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 import torch.distributed as dist
+
+from ..helpers import PROCESSES
 
 TIMEOUT = 180
 """Seconds after which a test counts as hung."""
@@ -57,13 +58,12 @@ class World:
     current = None
 
     def __init__(self, size):
-        context = multiprocessing.get_context("spawn")
         self.size, self.folder = size, tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
         for rank in range(size):
-            near, far = context.Pipe()
+            near, far = PROCESSES.Pipe()
             store = os.path.join(self.folder.name, "store")
-            process = context.Process(target=_serve, args=(rank, size, store, far), daemon=True)
+            process = PROCESSES.Process(target=_serve, args=(rank, size, store, far), daemon=True)
             process.start()
             far.close()
             self.pipes.append(near)

@@ -100,11 +100,11 @@ def test_a_round_trip_is_close_finite_and_keeps_positives(dtype, root, positive,
     values = torch.tensor(values).abs() if positive else torch.tensor(values)
     buffer = Buffer("moment", "", Role.DIVISOR if positive else Role.MEAN)
     stored = Stored.of_floats(buffer, values).convert(Scaled16(buffer, dtype, root))
-    back = stored.buffer.double() ** (2 if root else 1) / stored.scale
+    back = stored.elements.double() ** (2 if root else 1) / stored.scale
     assert stored.decode().isfinite().all()
     torch.testing.assert_close(stored.decode(), back.float(), rtol=2**-22, atol=2.0**-149)
     if positive:
-        assert torch.equal(stored.buffer > 0, values > 0)
+        assert torch.equal(stored.elements > 0, values > 0)
     have, want = (back.sqrt(), values.double().sqrt()) if root else (back, values.double())
     floor = want.abs().max() * 2.0**-36 if dtype == torch.float16 else 2.0**-133
     assert ((have - want).abs() <= want.abs() * torch.finfo(dtype).eps / 2 * 1.001 + floor).all()

@@ -253,7 +253,7 @@ def test_the_format_may_change_between_steps(target, other):
     for number, moment_dtype in enumerate(["int8", other, torch.int8], 1):
         opt.param_groups[0]["moment_dtype"] = moment_dtype
         assert dtypes(train(opt, 1, number)) == [other if number == 2 else "int8"] * 2
-        assert any("block" in key for key in opt.state[params_of(opt)[0]]) == (number != 2)
+        assert any("block" in key for key in snapshot(opt)["state"][0]) == (number != 2)
     assert error(weights(opt) - start, weights(train(exact, 3)) - start) < 0.01
 
 

@@ -1,1 +1,1 @@
-"""The `numba` backend: one fused, vectorised and threaded kernel for each program."""
+"""One fused, vectorised and threaded kernel for each program. Users call it `backend="numba"`."""

@@ -30,24 +30,24 @@ _BLOCKS = TILE // BLOCK
 
 
 def _is_cheap(node: Node) -> bool:
-    """Whether computing it again costs less than storing and loading it."""
+    """Whether computing a node again costs less than storing and loading it."""
     masks = node.op == "and" and node.operands[1].fixed is not None
     return masks or node.op == "bitcast" or node.dtype == torch.bool
 
 
 class BlockedTile:
-    """It is the program's `Ops` too."""
+    """Writes the loops, and serves as the program's `Ops` while it is traced."""
 
     def __init__(self, chunk: Chunk, tile: Tile, firsts: dict[Scaled16, Any]) -> None:
         self._chunk, self._tile, self._firsts = chunk, tile, firsts
         self._e, self._b, self._graph = chunk.e, chunk.b, Graph(chunk.e)
-        first, stop = (self._b.udiv(place, I64(BLOCK)) for place in (tile.place, tile.end))
+        first, stop = (self._b.udiv(i, I64(BLOCK)) for i in (tile.padded_start, tile.padded_stop))
         self._blocks = self._e.up_to(first, stop, _BLOCKS)
         self._block_count = self._b.sub(stop, first)
         self._per_element: set[Node] = set()
-        """The other nodes have one value for a block."""
+        """The nodes that have a value for each element. All others have one for each block."""
         self._shared: dict[int, dict[Node, None]] = defaultdict(dict)
-        """Those of them that each stage's elements use."""
+        """For each stage, the per-block nodes that its loop over the elements reads."""
         self._reductions: dict[Node, Extreme] = {}
         self._peaks: dict[Scaled16, Extreme] = {}
         self._start = tile.start
@@ -57,7 +57,7 @@ class BlockedTile:
         self._phases = [self._phase(stream) for stream in range(dither.STREAMS)]
 
     def _phase(self, stream: int) -> Any:
-        """The sum of a part for the place in the block and a part for the block."""
+        """The sum of a part for the position in the block and a part for the block."""
         chunk, graph = self._chunk, self._graph
 
         def of_element(span: Span) -> Any:
@@ -180,8 +180,8 @@ class BlockedTile:
             shared = {n: e.load(n.memory, Span(block), n.dtype) for n in self._shared[stage]}
 
             def body(span: Span) -> None:
-                place = Span(b.add(span.index, offset), span.lanes)
-                value = self._write(stage, nodes, span, place, shared)
+                position = Span(b.add(span.index, offset), span.lanes)
+                value = self._write(stage, nodes, span, position, shared)
                 for node, extreme in reductions.items():
                     extreme.add(span, *map(value, node.operands))
 
@@ -197,12 +197,12 @@ class BlockedTile:
         stage: int,
         nodes: list[Node],
         span: Span,
-        place: Span,
+        position: Span,
         shared: dict[Node, Any] | None = None,
     ) -> Callable[[Node], Any]:
         """What a stage makes for the tile's blocks or, given one block's values, for its elements.
 
-        `span` is their place in the tensors, and `place` in the cache. Returns each node's value.
+        `span` indexes the tensors, and `position` the cache. The result gives each node's value.
         """
         e, elements = self._e, shared is not None
 
@@ -211,7 +211,7 @@ class BlockedTile:
             if shared and node in shared:
                 return shared[node]
             if node.memory is not None and node.stage != stage:
-                return e.load(node.memory, place, node.dtype)
+                return e.load(node.memory, position, node.dtype)
             if node in self._reductions:
                 return self._reductions[node].value()
             return node.source(span) if node.source else self._graph.compute(node, value)
@@ -220,7 +220,7 @@ class BlockedTile:
         results = {node: value(node) for node in nodes if (node in self._per_element) == elements}
         for node, result in results.items():
             if node.memory is not None:
-                e.store(node.memory, place, result)
+                e.store(node.memory, position, result)
         for sink, (node,) in self._graph.sinks:
             if node in results:
                 sink(span, results[node])

@@ -1,4 +1,4 @@
-"""One thread's share of the work, a run of tiles in one tensor: where everything is in memory."""
+"""Addressing a chunk, which is the run of tiles in one tensor that a thread takes at a time."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -24,12 +24,12 @@ CHUNK = 2**15
 
 
 class Tile(NamedTuple):
-    place: ir.Value
-    end: ir.Value
-    """Where it starts and ends, if every short block is counted as whole."""
+    padded_start: ir.Value
+    padded_stop: ir.Value
+    """The tile's range of indices, if every short block were padded to full length."""
     start: ir.Value
     stop: ir.Value
-    """Its first element, and the one after its last."""
+    """The tile's range of elements in memory."""
 
 
 class Field(IntEnum):
@@ -60,22 +60,23 @@ class Chunk:
         self._number, self._job = number, self._integer(argument[Field.CHUNK_JOBS], number)
         columns = table.columns(program)
         self.row = {
-            key: self._integer(argument[Field.ROWS], self._at(self._job, len(columns), place))
-            for key, place in columns.items()
+            key: self._integer(argument[Field.ROWS], self._at(self._job, len(columns), position))
+            for key, position in columns.items()
         }
-        place = self.b.sub(number, self._integer(argument[Field.FIRST_CHUNKS], self._job))
-        self.is_first = self.b.icmp_signed("==", place, I64(0))
-        self._start, self._origin = self.b.mul(place, I64(CHUNK)), I64(0)
+        position = self.b.sub(number, self._integer(argument[Field.FIRST_CHUNKS], self._job))
+        self.is_first = self.b.icmp_signed("==", position, I64(0))
+        self._start, self._origin = self.b.mul(position, I64(CHUNK)), I64(0)
         width = dither.STREAMS + len(program.form.coefficients)
-        places = (self._at(self.row[table.SETTING], width, i) for i in range(width))
+        positions = (self._at(self.row[table.SETTING], width, i) for i in range(width))
         setting = [
-            emitter.load(argument[Field.SETTINGS], Span(place), torch.int32) for place in places
+            emitter.load(argument[Field.SETTINGS], Span(position), torch.int32)
+            for position in positions
         ]
         self.offsets = setting[: dither.STREAMS]
         self.coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
 
     def from_element(self, start: ir.Value) -> "Chunk":
-        """The same, but that elements are counted from `start`."""
+        """A copy of this chunk in which indices count from the element `start`."""
         moved, b = copy.copy(self), self.b
         moved.row, moved._origin = dict(self.row), start
         for key in self.program.keys(Extent.ELEMENT):
@@ -113,17 +114,17 @@ class Chunk:
     @contextmanager
     def tiles(self) -> Iterator[Tile]:
         stop = self._up_to(self._start, CHUNK, self.row[table.SIZE])
-        with self.e.loop(self._start, stop, TILE) as place:
-            end = self._up_to(place, TILE, stop)
-            yield Tile(place, end, self._element(place), self._element(end))
+        with self.e.loop(self._start, stop, TILE) as position:
+            end = self._up_to(position, TILE, stop)
+            yield Tile(position, end, self._element(position), self._element(end))
 
-    def _element(self, place: ir.Value) -> ir.Value:
+    def _element(self, position: ir.Value) -> ir.Value:
         """The index of the element at the start of a block."""
         if not self.program.layout.blocked:
-            return place
+            return position
         b, length = self.b, self.row[table.ROW]
         padded = b.and_(b.add(length, I64(BLOCK - 1)), I64(-BLOCK))
-        return b.add(b.mul(b.udiv(place, padded), length), b.urem(place, padded))
+        return b.add(b.mul(b.udiv(position, padded), length), b.urem(position, padded))
 
     def elements(
         self, start: ir.Value, stop: ir.Value, body: Callable[[Span], None], lanes: int = LANES
@@ -137,12 +138,12 @@ class Chunk:
             body(e.up_to(index, stop, LANES))
 
     def of_job(self, fmt: Scaled16) -> Span:
-        """A moment's place in `PEAKS` and `FIRST_SHIFTS`."""
+        """A moment's position in `PEAKS` and `FIRST_SHIFTS`."""
         return Span(self._at(self._job, self.program.peak_count, self.program.rescaled.index(fmt)))
 
     def of_tile(self, which: Tile, fmt: Scaled16) -> Span:
-        """A moment's place in `SHIFTS`."""
-        within = self.b.udiv(self.b.sub(which.place, self._start), I64(TILE))
+        """A moment's position in `SHIFTS`."""
+        within = self.b.udiv(self.b.sub(which.padded_start, self._start), I64(TILE))
         tile = self.b.add(self.b.mul(self._number, I64(CHUNK // TILE)), within)
         return Span(self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt)))
 

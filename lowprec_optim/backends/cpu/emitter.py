@@ -42,7 +42,7 @@ def integers(numbers: Sequence[int]) -> ir.Value:
 
 
 class Span(NamedTuple):
-    """The neighbours in an array that one operation takes."""
+    """The consecutive elements of an array that one vector operation takes."""
 
     index: ir.Value
     lanes: int = 1

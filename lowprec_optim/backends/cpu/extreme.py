@@ -14,7 +14,7 @@ from .emitter import FIRST, I32, I64, LLVMEmitter, Span
 
 
 class Extreme:
-    """A running one, with a lane for each of the processor's."""
+    """A running maximum or minimum, kept as one vector of the processor's width."""
 
     def __init__(self, emitter: LLVMEmitter, smallest: bool = False) -> None:
         self._e, self._all = emitter, Span(FIRST.index, emitter.width)
@@ -52,7 +52,7 @@ class Extreme:
 
 
 class BlockExtremes(Extreme):
-    """One for each of `count` blocks. Folding their lanes together takes a fraction of the
+    """An extreme for each of `count` blocks. Folding their lanes together takes a fraction of the
     instructions that folding each block's would.
     """
 
@@ -61,8 +61,8 @@ class BlockExtremes(Extreme):
         self._count, self._finished = count, emitter.allocate(count * emitter.width)
 
     def finish(self, block: ir.Value) -> None:
-        place = self._e.builder.mul(block, I64(self._e.width))
-        self._e.store(self._finished, self._all._replace(index=place), self._lanes())
+        position = self._e.builder.mul(block, I64(self._e.width))
+        self._e.store(self._finished, self._all._replace(index=position), self._lanes())
         self.reset()
 
     def value(self) -> Any:

@@ -22,10 +22,10 @@ class Node:
     op: str = ""
     operands: tuple["Node", ...] = ()
     fixed: Any = None
-    """Its value, if that is the same in every iteration."""
+    """The node's value, if that is the same in every iteration."""
     stage: int | None = None
     memory: ir.Value | None = None
-    """Where it waits for a later stage."""
+    """Where the node's values are kept for a later stage."""
 
 
 class Graph:

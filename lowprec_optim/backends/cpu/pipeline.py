@@ -56,21 +56,21 @@ class Pipeline(Graph):
 
     def _emit(self, stage: int, last: int, span: Span) -> None:
         e, known = self.e, dict[Node, Any]()
-        place = span._replace(mask=None)
+        position = span._replace(mask=None)
 
         def value(node: Node) -> Any:
             if node not in known:
                 if node.source:
                     known[node] = node.source(span)
                 elif node.memory is not None and node.stage != stage:
-                    known[node] = e.load(node.memory, place, node.dtype)
+                    known[node] = e.load(node.memory, position, node.dtype)
                 else:
                     known[node] = self.compute(node, value)
             return known[node]
 
         for node in self.nodes.values():
             if node.memory is not None and node.stage == stage:
-                e.store(node.memory, place, value(node))
+                e.store(node.memory, position, value(node))
         if stage == last:
             for sink, results in [(sink, list(map(value, nodes))) for sink, nodes in self.sinks]:
                 sink(span, *results)

@@ -35,7 +35,7 @@ ARGUMENTS = {
     "edges": "*i32",  # The chunks that have work for `update_edges`.
     "first_shifts": "*i8",  # [job, rescaled moment]
     "shifts": "*i8",  # [chunk, tile, rescaled moment]
-    "first": "i32",  # The place of instance 0, among the chunks or the edges.
+    "first": "i32",  # The position of instance 0, among the chunks or the edges.
 }
 
 
@@ -48,12 +48,12 @@ def source(program: Program, nvidia: bool) -> str:
     emitter = TritonEmitter(nvidia)
     emitter.line("import triton")
     emitter.line("import triton.language as tl")
-    for place, (name, write) in enumerate(KERNELS.items()):
+    for position, (name, write) in enumerate(KERNELS.items()):
         emitter.line(f"@triton.jit(do_not_specialize={list(ARGUMENTS)})")
         with emitter.block(f"def {name}({', '.join(ARGUMENTS)})"):
             chunk = _Chunk(emitter, program, name)
             # A launch that a signal handler interrupted is repeated, and must then do nothing.
-            claim = f'tl.atomic_max(taken + chunk * {len(KERNELS)} + {place}, 1, sem="relaxed")'
+            claim = f'tl.atomic_max(taken + chunk * {len(KERNELS)} + {position}, 1, sem="relaxed")'
             with emitter.block(f"if {claim} == 0"):
                 emitter.line("pass")
                 write(chunk)
@@ -61,7 +61,7 @@ def source(program: Program, nvidia: bool) -> str:
 
 
 class _Chunk:
-    """One instance's work. It is also the `Ops` of the tile that it is at."""
+    """Writes one kernel instance's work, and serves as the program's `Ops` while it is traced."""
 
     tile: Any
 
@@ -76,7 +76,9 @@ class _Chunk:
             line("chunk = tl.load(first_chunks + chunk).to(tl.int64)")
         line("job = tl.load(chunk_jobs + chunk).to(tl.int64)")
         line(f"row = rows + job * {len(columns)}")
-        self.row = {key: emitter.name(f"tl.load(row + {place})") for key, place in columns.items()}
+        self.row = {
+            key: emitter.name(f"tl.load(row + {position})") for key, position in columns.items()
+        }
         line(f"begin = (chunk - tl.load(first_chunks + job)) * {CHUNK}")
         line(f"size, length = {self.row[table.SIZE]}, {self.row[table.ROW]}")
         width = dither.STREAMS + len(program.form.coefficients)
@@ -89,8 +91,8 @@ class _Chunk:
             key: e.symbol(f"tl.load({self._pointer(key)})", program.tensors[key].dtype)
             for key in program.keys(Extent.TENSOR)
         }
-        places = range(dither.STREAMS + len(program.form.coefficients))
-        setting = [self._setting(place) for place in places]
+        positions = range(dither.STREAMS + len(program.form.coefficients))
+        setting = [self._setting(position) for position in positions]
         self.offsets = setting[: dither.STREAMS]
         coefficients = [from_bits(bits) for bits in setting[dither.STREAMS :]]
         self.firsts = {fmt: fmt.first_shift(scalars[fmt.scale_key]) for fmt in program.rescaled}
@@ -176,7 +178,7 @@ class _Chunk:
     def _pointer(self, key: str) -> str:
         return f"{self.row[key]}.to(tl.pointer_type({TYPES[self.program.tensors[key].dtype]}))"
 
-    def _place(self, key: str, aligned: bool) -> str:
+    def _pointers(self, key: str, aligned: bool) -> str:
         """The pointers to a tensor's part in this tile."""
         if self.program.tensors[key].extent is Extent.BLOCK:
             return f"{self._pointer(key)} + block"
@@ -189,7 +191,7 @@ class _Chunk:
         e, spec = self.e, self.program.tensors[key]
 
         def load(aligned: bool) -> str:
-            return f"tl.load({self._place(key, aligned)}, mask={self._mask(key)})"
+            return f"tl.load({self._pointers(key, aligned)}, mask={self._mask(key)})"
 
         if not self.vectors or key in self.program.written or spec.extent is Extent.BLOCK:
             return e.symbol(load(self.vectors), spec.dtype)
@@ -201,11 +203,11 @@ class _Chunk:
         return e.symbol(name, spec.dtype)
 
     def _store(self, key: str, value: Any) -> None:
-        pointers = self._place(key, self.vectors)
+        pointers = self._pointers(key, self.vectors)
         self.e.line(f"tl.store({pointers}, {value.handle}, mask={self._mask(key)})")
 
-    def _setting(self, place: int) -> Any:
-        return self.e.symbol(f"tl.load(setting + {place})", torch.int32)
+    def _setting(self, position: int) -> Any:
+        return self.e.symbol(f"tl.load(setting + {position})", torch.int32)
 
     def _peak(self, fmt: Scaled16) -> str:
         return f"peak{self.program.rescaled.index(fmt)}"

@@ -1,4 +1,4 @@
-"""Which instance of which kernel takes each chunk. It holds while no weight or state moves."""
+"""Which instance of which kernel takes each chunk. This holds while no weight or state moves."""
 
 from itertools import pairwise
 

@@ -38,16 +38,16 @@ _SUBNORMAL = _Case("subnormal squares", (72,), size=1e-19, tolerance=1e-3)
 
 
 def _job(program: Program, device: torch.device, case: _Case) -> Job:
-    """Made without random numbers."""
+    """A job with smooth test values. Making it leaves the random generators alone."""
 
     def wave(rate: float, height: float) -> Tensor:
-        places = torch.arange(math.prod(case.shape), dtype=torch.float32, device="cpu")
-        return (height * (places.mul(rate).sin() + 1.5)).view(case.shape)
+        positions = torch.arange(math.prod(case.shape), dtype=torch.float32, device="cpu")
+        return (height * (positions.mul(rate).sin() + 1.5)).view(case.shape)
 
     tensors = {key: wave(0.7, -0.01 * case.size) for key, _ in program.inputs}
     tensors |= {WEIGHT: wave(0.3, 0.01 * case.size), LOW: wave(0.5, 40)}
-    for place, value in enumerate(case.last_grads):
-        tensors[GRAD].view(-1)[-1 - place] = value
+    for position, value in enumerate(case.last_grads):
+        tensors[GRAD].view(-1)[-1 - position] = value
     for fmt in program.layout.in_order:
         values = wave(1.1, 0.25 * (case.size**2 / 100 if fmt.buffer.squared else case.size))
         stored = Stored.of_floats(fmt.buffer, values).convert(fmt, tensors)

@@ -1,7 +1,7 @@
 """Where a tile's elements are in memory, as lines of Triton source.
 
 Each class reads the kernel's variables `size` and `length`, from the job's row, and `start`, the
-tile's place. It sets `inside`, the mask of the elements that exist.
+tile's position. It sets `inside`, the mask of the elements that exist.
 """
 
 from typing import Any
@@ -73,7 +73,7 @@ class BlockedTile(FlatTile):
         return dither.walk(self.e.symbol(f"within * {BLOCK} + lane", torch.int32))
 
     def extreme(self, sizes: Any, largest: bool) -> Any:
-        """Of each block. Sizes have the order of their bits."""
+        """The largest or smallest size in each block. Sizes sort as their bits do."""
         bits: Any = to_bits(sizes)
         name, neutral = ("max", 0) if largest else ("min", INFINITY)
         found = f"tl.{name}(tl.where(inside, {bits.handle}, {neutral}), 1)[:, None]"

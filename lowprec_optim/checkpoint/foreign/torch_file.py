@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from ...errors import CheckpointError
+from ...files import PathLike
 from . import pickles, torchao
 
-ZIP_MAGIC = b"PK\x03\x04"
+_ZIP_MAGIC = b"PK\x03\x04"
 
 DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
@@ -104,6 +105,14 @@ _ALLOWED = {
 }
 
 
+def is_torch_file(path: PathLike) -> bool:
+    """Whether a file begins as one from `torch.save` does, and not as a safetensors file."""
+    with open(path, "rb") as stream:
+        start = stream.read(9)
+    # The ninth byte of a safetensors file opens its header, whatever the eight before it are.
+    return start.startswith((_ZIP_MAGIC, b"\x80")) and not start.endswith(b"{")
+
+
 class TorchFile:
     """`contents` has the file's structure, and `build` makes real values of a part of it."""
 
@@ -118,7 +127,7 @@ class TorchFile:
             self._stream, self._bytes = io.BytesIO(source), memoryview(bytearray(source))
         self._storages: dict[str, memoryview] = {}
         with self._reporting_damage():
-            read = self._read_zip if self._bytes[:4] == ZIP_MAGIC else self._read_legacy
+            read = self._read_zip if self._bytes[:4] == _ZIP_MAGIC else self._read_legacy
             self._pickle = read()
         self.contents = self._pickle.contents
 

@@ -64,8 +64,8 @@ def _describe(optimizer: Any) -> str:
     )
 
 
-class _Watch:
-    """What one process has seen."""
+class _ProcessLog:
+    """The optimizers that one process has made and stepped."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options, self.is_rank_zero = options, is_rank_zero()
@@ -110,8 +110,8 @@ class _Watch:
         if self.is_rank_zero and len(self.sizes) <= _MOST_LINES:
             say(_describe(optimizer))
         if len(self.sizes) == 1 and self.options.stepped_marker:
-            with suppress(OSError), open(self.options.stepped_marker, "r+") as stepped_marker:
-                stepped_marker.write("stepped")  # On another host the file does not exist.
+            with suppress(OSError), open(self.options.stepped_marker, "r+") as marker:
+                marker.write("stepped")  # On another host the file does not exist.
 
     def _summarize(self) -> None:
         if not self.is_rank_zero:
@@ -127,28 +127,28 @@ class _Watch:
             print(audit, flush=True)
 
 
-_watches: dict[int, _Watch] = {}
-"""By process, since a fork copies its parent's."""
+_logs: dict[int, _ProcessLog] = {}
+"""By process id, because a forked child inherits its parent's log."""
 
 
-def _current() -> _Watch:
-    if os.getpid() not in _watches:
-        _watches[os.getpid()] = _Watch(LaunchOptions.current())
-    return _watches[os.getpid()]
+def _current() -> _ProcessLog:
+    if os.getpid() not in _logs:
+        _logs[os.getpid()] = _ProcessLog(LaunchOptions.current())
+    return _logs[os.getpid()]
 
 
 @disable_dynamo
 def _before_step(optimizer: Any, *_: object) -> None:
-    if optimizer not in (watch := _current()).started:
-        watch.started.add(optimizer)
-        watch.before_first_step(optimizer)
+    if optimizer not in (log := _current()).started:
+        log.started.add(optimizer)
+        log.before_first_step(optimizer)
 
 
 @disable_dynamo
 def _after_step(optimizer: Any, *_: object) -> None:
-    if optimizer not in (watch := _current()).described:
-        watch.described.add(optimizer)
-        watch.after_first_step(optimizer)
+    if optimizer not in (log := _current()).described:
+        log.described.add(optimizer)
+        log.after_first_step(optimizer)
 
 
 @cache
@@ -162,15 +162,15 @@ def made(optimizer: Any) -> None:
 
 
 def fell_back(optimizer: Any, reason: str) -> None:
-    watch = _current()
-    watch.warn(f"{_name(optimizer)} is not replaced, because of {reason}.")
-    if audited := watch.audits.pop(weakref.ref(optimizer), None):
+    log = _current()
+    log.warn(f"{_name(optimizer)} is not replaced, because of {reason}.")
+    if audited := log.audits.pop(weakref.ref(optimizer), None):
         audited[1].close()  # It follows our step, which this optimizer no longer takes.
 
 
 def finish(stepped_marker: str) -> None:
-    """The launcher's last words, once the script and its child processes have ended."""
-    watch = _current()
-    watch.finish()
-    if watch.is_rank_zero and watch.options.replace and not os.path.getsize(stepped_marker):
+    """Print the summary, once the script and its child processes have ended."""
+    log = _current()
+    log.finish()
+    if log.is_rank_zero and log.options.replace and not os.path.getsize(stepped_marker):
         say("warning: No optimizer was replaced. See --replace in 'lowprec-optim run -h'.")

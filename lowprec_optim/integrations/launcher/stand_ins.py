@@ -52,7 +52,7 @@ def _needs_internals(cls: Any) -> str | None:
 
 
 def _listed(params: Any) -> Any:
-    """Parameters or groups that can be looked through twice."""
+    """The same parameters or groups, with each iterator turned into a list."""
     if isinstance(params, dict) and "params" in params:
         given = params["params"]
         params["params"] = [given] if isinstance(given, Tensor) else _listed(given)
@@ -95,7 +95,7 @@ class StandIn:
 
     @classmethod
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
-        """Our class's keywords for the arguments after `params`, or what it cannot follow."""
+        """Our class's keywords for the arguments after `params`, or the reason to fall back."""
         names = list(inspect.signature(cls.ours).parameters)[1:]
         if unknown := sorted(kwargs.keys() - {*names}):
             return f"the argument {unknown[0]}"  # A newer torch may have it.

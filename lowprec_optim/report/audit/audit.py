@@ -1,4 +1,4 @@
-"""`Audit`, the public face of the rest."""
+"""The public class `Audit`."""
 
 import copy
 import numbers
@@ -16,7 +16,7 @@ from .. import extras, observing
 from . import following, results, verdict
 from .following import Follower
 from .results import COLUMNS, MAX_ERROR, Result
-from .track import Setting
+from .track import RuleInputs
 from .verdict import Verdict
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class Audit:
             group = observing.settings_of(algorithm, given)
             try:
                 with suppress(RuntimeError):  # Schedule-Free has no rule until train() is called.
-                    Setting(algorithm, group, step=1, fresh=True).rule()
+                    RuleInputs(algorithm, group, step=1, fresh=True).rule()
                 buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
             except KeyError:
                 raise observing.unreadable(optimizer, "Audit") from None
@@ -97,7 +97,7 @@ class Audit:
             self._follower.advance(optimizer)
 
     def _results(self) -> dict[int, Result]:
-        """By the `id` of the parameter, in the optimizer's order."""
+        """The results by the `id` of their parameter, in the optimizer's order."""
         named, tracks = (
             observing.named_parameters(self._groups, self._names),
             self._follower.tracks,
@@ -129,7 +129,7 @@ class Audit:
         if isinstance(max_error, bool) or not (
             isinstance(max_error, numbers.Real) and max_error >= 0
         ):
-            raise ValueError(f"max_error should be a share such as 0.1, not {max_error!r}.")
+            raise ValueError(f"max_error should be a fraction such as 0.1, not {max_error!r}.")
         if not (found := self._results()):
             raise ValueError("The audit has seen no update yet. Train for a while first.")
         if note := verdict.too_early(list(found.values())):

@@ -16,13 +16,13 @@ from ...formats.layout import Layout
 from ...rules.base import Rule, Update
 from ...tensors import shards
 from ...tensors.cuts import Collectives
-from .track import Arrays, Setting, Track
+from .track import Arrays, RuleInputs, Track
 
 _HOST = torch.device("cpu")
 
 
 def apply(rule: Rule, weights: Tensor, grads: Tensor, moments: Arrays) -> Update:
-    """A rule, on tensors of the host."""
+    """Apply a rule to plain tensors on the CPU."""
     numbers = programs.send(tuple(rule.coefficients.values()), grads.dtype, _HOST)
     k = SimpleNamespace(**dict(zip(rule.coefficients, numbers, strict=True)), **rule.flags)
     return rule.function(weights, grads, moments, k)
@@ -40,14 +40,14 @@ class Cohort:
         """The weights that the candidates step. All start each step from the exact ones."""
         self._launches: dict[tuple[Layout, Form], Launches] = {}
 
-    def step(self, setting: Setting, grads: Sequence[Tensor], measure: bool) -> None:
+    def step(self, rule_inputs: RuleInputs, grads: Sequence[Tensor], measure: bool) -> None:
         self._grads.copy_(torch.cat(list(grads)))
         weights = torch.cat([track.weights for track in self._tracks])
         if measure:
-            self._measure(setting, weights)
+            self._measure(rule_inputs, weights)
         for layout in self._tracks[0].states:
             self._scratch.copy_(weights)
-            self._prepare(layout, setting.rule(layout), setting.step).run()
+            self._prepare(layout, rule_inputs.rule(layout), rule_inputs.step).run()
 
     def _prepare(self, layout: Layout, rule: Rule, step: int) -> Launches:
         form, numbers = Form.of(rule), tuple(rule.coefficients.values())
@@ -71,13 +71,13 @@ class Cohort:
             tensors[key] = torch.cat(parts) if parts[0].ndim else torch.stack(parts)[owners, None]
         return layout.decode(tensors, torch.float32)
 
-    def _measure(self, setting: Setting, weights: Tensor) -> None:
+    def _measure(self, rule_inputs: RuleInputs, weights: Tensor) -> None:
         """Compare the updates that the step is about to make."""
         owners = torch.from_numpy(np.repeat(np.arange(len(self._counts)), self._counts))
         # A rule subtracts the update from the weight. In fp32 that would hide a small error.
         start, layouts = weights.double(), list(self._tracks[0].states)
         ends = {
-            each: apply(setting.rule(each), start, self._grads, self._moments(each, owners))[0]
+            each: apply(rule_inputs.rule(each), start, self._grads, self._moments(each, owners))[0]
             for each in layouts
         }
         gaps = (ends[self._exact] - (start if each is self._exact else ends[each]) for each in ends)
@@ -85,7 +85,9 @@ class Cohort:
         # Where the exact update is inf or NaN, no format is to blame.
         finite = squares[layouts.index(self._exact)] < torch.inf
         squares = torch.where(finite, squares.nan_to_num(torch.inf, torch.inf), 0.0)
-        squares *= torch.from_numpy(np.concatenate([track.shares for track in self._tracks]))
+        squares *= torch.from_numpy(
+            np.concatenate([track.multiplicities for track in self._tracks])
+        )
         sums = squares.new_zeros(len(layouts), len(self._tracks)).index_add_(1, owners, squares)
         (sums,) = Collectives({}).sums([sums], self._groups)
         for track, column in zip(self._tracks, sums.T.tolist(), strict=True):

@@ -37,8 +37,8 @@ class Result(NamedTuple):
 
 
 def _memory(track: Track) -> int:
-    """Found from the rule: by how much a moment of 1 falls in a step with no gradient."""
-    rule = track.setting._replace(fresh=False).rule()
+    """How many steps the moments remember, from how far they fall in a step with no gradient."""
+    rule = track.rule_inputs._replace(fresh=False).rule()
     zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
     for buffer in (each for each in track.buffers if each.role is not Role.COPY):
         moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
@@ -48,11 +48,11 @@ def _memory(track: Track) -> int:
 
 
 def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
-    """By the `id` of each parameter that has moved, from its name and its track."""
+    """The result of each named track whose parameter has moved, by the parameter's `id`."""
     found, memories = {}, {}
     for name, track in tracks:
         if id(track.param) not in found and (errors := track.errors()):
-            if (key := (id(track.setting), track.buffers)) not in memories:
+            if (key := (id(track.rule_inputs), track.buffers)) not in memories:
                 memories[key] = _memory(track)
             found[id(track.param)] = Result(name, errors, track.bytes, track.seen, memories[key])
     return found

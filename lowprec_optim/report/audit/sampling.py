@@ -17,11 +17,11 @@ _IDLE = -1
 
 
 def counts(populations: list[int]) -> list[int]:
-    """How many blocks to follow, for tensors that have so many."""
-    shares = np.sqrt(populations)
-    shares = shares * (BUDGET / max(1.0, shares.sum()))
+    """How many blocks of each tensor to follow, given how many blocks each has."""
+    quotas = np.sqrt(populations)
+    quotas = quotas * (BUDGET / max(1.0, quotas.sum()))
     least = np.where(np.array(populations) < 256, 2, 4)
-    return np.minimum(np.clip(shares.astype(int), least, _MOST), populations).tolist()  # type: ignore[no-any-return]
+    return np.minimum(np.clip(quotas.astype(int), least, _MOST), populations).tolist()  # type: ignore[no-any-return]
 
 
 def _strata(sizes: NDArray[np.float32], count: int) -> Integers:
@@ -37,40 +37,41 @@ def _strata(sizes: NDArray[np.float32], count: int) -> Integers:
     return np.where(active, (-(-np.arange(256) // width))[depths], _IDLE)
 
 
-class Sample:
+class StratifiedSample:
     def __init__(self, count: int, seed: int) -> None:
         self.blocks = np.zeros(count, np.int64)
-        self._births = np.full(count, -1)
-        """The survey that chose each block. Older ones have had longer to build up an error."""
-        self._surveys, self._random = 0, np.random.default_rng(seed)
+        self._chosen_in = np.full(count, -1)
+        """The round of sampling that chose each block. Older blocks have built up more error."""
+        self._rounds, self._random = 0, np.random.default_rng(seed)
 
-    def survey(self, sizes: NDArray[np.float32]) -> tuple[Integers, NDArray[np.float64]]:
+    def resample(self, sizes: NDArray[np.float32]) -> tuple[Integers, NDArray[np.float64]]:
         """Given every block's size, replace as few of the sample as will keep it fair.
 
-        Returns the places that have a new block, and how many blocks each place stands for.
+        Return the indices at which the sample has a new block, and how many of the tensor's blocks
+        each sampled one stands for.
         """
         count, before = len(self.blocks), self.blocks.copy()
         if count == len(sizes):
             self.blocks, weights = np.arange(count), np.ones(count)
         else:
-            if not self._surveys:
+            if not self._rounds:
                 self.blocks = self._spread(np.arange(len(sizes)), count)
             strata = _strata(sizes, count)
             populations = np.bincount(strata + 1)[1:]
             self._rebalance(strata, populations)
             held = strata[self.blocks]
             # Idle blocks count for themselves, so that one that wakes up is seen.
-            shares = populations / np.maximum(
+            multiplicities = populations / np.maximum(
                 1, np.bincount(held + 1, None, len(populations) + 1)[1:]
             )
-            weights = np.append(shares, 1.0)[held]
-        new = np.flatnonzero((self.blocks != before) | (self._births < 0))
-        self._births[new] = self._surveys
-        self._surveys += 1
+            weights = np.append(multiplicities, 1.0)[held]
+        new = np.flatnonzero((self.blocks != before) | (self._chosen_in < 0))
+        self._chosen_in[new] = self._rounds
+        self._rounds += 1
         return new, weights
 
     def _spread(self, candidates: Integers, count: int) -> Integers:
-        """One at random from each of `count` equal parts."""
+        """One candidate at random from each of `count` equal parts of the list."""
         edges = np.arange(count + 1) * len(candidates) // count
         return candidates[self._random.integers(edges[:-1], edges[1:])]
 
@@ -84,17 +85,17 @@ class Sample:
             # Only a stratum that is far short gets more: a new block starts with no error.
             if 2 * have >= fair[stratum] and (have == fair[stratum] or _IDLE not in held):
                 continue
-            places = self._spare_places(held, fair)[: max(0, fair[stratum] - have)]
-            if places:
+            indices = self._spare_indices(held, fair)[: max(0, fair[stratum] - have)]
+            if indices:
                 others = strata == stratum
                 others[self.blocks] = False
-                self.blocks[places] = self._spread(np.flatnonzero(others), len(places))
+                self.blocks[indices] = self._spread(np.flatnonzero(others), len(indices))
 
-    def _spare_places(self, held: Integers, fair: Integers) -> list[int]:
-        """Those that a stratum has beyond its share: idle ones first, and then the youngest."""
+    def _spare_indices(self, held: Integers, fair: Integers) -> list[int]:
+        """The sampled blocks that exceed their stratum's quota: idle ones, then the newest."""
         left, spare = fair.copy(), []
-        for place in np.argsort(self._births, kind="stable").tolist():
-            left[held[place]] -= 1
-            if left[held[place]] < 0:
-                spare.append(place)
-        return sorted(spare, key=lambda place: (held[place] != _IDLE, -self._births[place]))
+        for index in np.argsort(self._chosen_in, kind="stable").tolist():
+            left[held[index]] -= 1
+            if left[held[index]] < 0:
+                spare.append(index)
+        return sorted(spare, key=lambda index: (held[index] != _IDLE, -self._chosen_in[index]))

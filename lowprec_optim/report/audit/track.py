@@ -18,7 +18,7 @@ from ...rules.base import Algorithm, Group, Progress, Role, Rule
 from ...state import variance
 from ...tensors import shards
 from ..grid import Grid, take
-from .sampling import Sample
+from .sampling import StratifiedSample
 
 EXACT = "fp32"
 CANDIDATES = tuple(name for name in MOMENT_DTYPES if name != EXACT)
@@ -28,8 +28,8 @@ _LONGEST_WINDOW = 100
 Arrays = dict[str, Tensor]
 
 
-class Setting(NamedTuple):
-    """All that a rule is chosen by."""
+class RuleInputs(NamedTuple):
+    """Everything that an algorithm needs to choose its rule for one step."""
 
     algorithm: Algorithm
     group: Group
@@ -54,42 +54,44 @@ def _bytes(layout: Layout, param: Tensor) -> int:
     return sum(fmt.nbytes(param.shape) for fmt in layout.formats)
 
 
-def _telling(moment: Stored) -> tuple[bool, bool]:
+def _shows_gradient_sizes(moment: Stored) -> tuple[bool, bool]:
     """How well a moment shows the lasting sizes of the gradients."""
     return moment.format.buffer.squared, moment.format.buffer.role is not Role.COPY
 
 
 class Track:
-    """Its arrays are [block, 128] on the host, and are only ever changed in place."""
+    """The arrays have the shape [block, 128], are on the CPU, and change only in place."""
 
-    def __init__(self, param: Tensor, setting: Setting, count: int, seed: int) -> None:
+    def __init__(self, param: Tensor, rule_inputs: RuleInputs, count: int, seed: int) -> None:
         self.param, self.shape, self.device = param, param.shape, shards.local(param).device
-        self.setting = setting
-        """That of its last step."""
-        self.buffers = setting.algorithm.buffers_of(setting.group, param.ndim)
-        second = Options.of(setting.group).second_moment
+        self.rule_inputs = rule_inputs
+        """The inputs of the last step's rule."""
+        self.buffers = rule_inputs.algorithm.buffers_of(rule_inputs.group, param.ndim)
+        second = Options.of(rule_inputs.group).second_moment
         options = {name: Options(name, second) for name in CANDIDATES} | {EXACT: Options(EXACT)}
         self.bytes = {
             n: _bytes(layout_of(self.buffers, o, param), param) for n, o in options.items()
         }
         # The sample's weights are fp32, whatever the parameter's are.
         shape = (1,) if blocks.obstacle(param.shape, param) else param.shape
-        outline = torch.empty(shape, dtype=torch.float32, device="meta")
-        self.layouts = {name: layout_of(self.buffers, o, outline) for name, o in options.items()}
+        like = torch.empty(shape, dtype=torch.float32, device="meta")
+        self.layouts = {name: layout_of(self.buffers, o, like) for name, o in options.items()}
         self.exact = self.layouts[EXACT]
         self.states = {layout: _zeros(layout, count) for layout in self.layouts.values()}
         self.weights = torch.zeros(count, BLOCK, dtype=torch.float32, device="cpu")
         self.elements = torch.zeros(count, BLOCK, dtype=torch.int64, device=self.device)
         """Where the sample is in this rank's part of the parameter."""
-        self.shares = np.zeros(count)
-        """How many whole blocks each of its own stands for."""
-        self.step, self.seen = setting.step - 1, 0
-        """The optimizer's count, and the audit's."""
-        self._grid, self._sample = Grid.of(param), Sample(count, seed)
+        self.multiplicities = np.zeros(count)
+        """How many whole blocks of the tensor each sampled block stands for."""
+        self.step, self.seen = rule_inputs.step - 1, 0
+        """The parameter's step count, and the number of steps that the audit has followed."""
+        self._grid, self._sample = Grid.of(param), StratifiedSample(count, seed)
         self._sums: dict[Layout, float] = {}
         self._measured = 0
 
-    def survey(self, moments: Sequence[Stored], weight: float, grad: Tensor | None = None) -> None:
+    def resample(
+        self, moments: Sequence[Stored], weight: float, grad: Tensor | None = None
+    ) -> None:
         """Renew the sample from the live moments or, if there are none yet, from the gradient.
 
         `weight` says how the moments store a mean of squares, as `state.variance` explains.
@@ -98,15 +100,15 @@ class Track:
         if not grid.blocks or (self.seen and len(self.weights) == grid.blocks):
             return
         if moments:
-            sizes = grid.sizes(max(moments, key=_telling))
+            sizes = grid.sizes(max(moments, key=_shows_gradient_sizes))
         elif grad is not None:
             sizes = grid.extremes(grad).abs().cpu()
         else:
             return
-        places, shares = self._sample.survey(sizes.float().numpy())
-        self.shares = shares * grid.lengths(self._sample.blocks) / BLOCK
-        if len(places):
-            rows, chosen = torch.from_numpy(places), self._sample.blocks[places]
+        indices, multiplicities = self._sample.resample(sizes.float().numpy())
+        self.multiplicities = multiplicities * grid.lengths(self._sample.blocks) / BLOCK
+        if len(indices):
+            rows, chosen = torch.from_numpy(indices), self._sample.blocks[indices]
             elements = grid.elements(chosen)
             self.elements[rows] = elements.to(self.device)
             self.weights[rows] = weights = take(self.param, elements).float()
@@ -114,7 +116,7 @@ class Track:
             for buffer in self.buffers:
                 if (
                     buffer.start
-                    and (first := buffer.start(weights, self.setting.group)) is not None
+                    and (first := buffer.start(weights, self.rule_inputs.group)) is not None
                 ):
                     new.setdefault(buffer.name, first)
                 if buffer.name in new and (mean := new.get(buffer.centered_on or "")) is not None:
@@ -146,7 +148,7 @@ class Track:
             self._sums[layout] = kept * self._sums.get(layout, 0.0) + value
 
     def errors(self) -> dict[str, float]:
-        """Of each candidate, over recent steps. Empty while every update has been zero."""
+        """Each candidate's relative error over recent steps. Empty if every update was zero."""
         if not (exact := self._sums.get(self.exact)):
             return {}
         return {name: math.sqrt(self._sums[self.layouts[name]] / exact) for name in CANDIDATES}

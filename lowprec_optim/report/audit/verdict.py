@@ -20,6 +20,19 @@ def percent(error: float) -> str:
     return f"{100 * error:,.0f}%" if error >= 0.0995 else f"{100 * error:.2g}%"
 
 
+def _as_text(rows: Sequence[dict[str, str]]) -> str:
+    """A table with two columns of words, and then numbers."""
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for index, key in enumerate(rows[0]):
+        table.add_column(key, justify="left" if index < 2 else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row.values()))
+    return display.rendered(lambda _: [table])
+
+
 def too_early(results: Sequence[Result]) -> str | None:
     if not (early := [result for result in results if result.steps < result.memory]):
         return None
@@ -36,13 +49,15 @@ def worst_first(results: Sequence[Result]) -> list[Result]:
 
 
 class Verdict(NamedTuple):
+    """What a printed audit says."""
+
     optimizer: str
     results: Sequence[Result]
     left_out: Counter[str]
     """How many tensors were not audited, by the reason."""
 
     def sentences(self) -> Iterator[str]:
-        """The first is the answer."""
+        """The first sentence says which formats are accurate enough."""
         if self.results:
             yield from self._advice()
             yield from filter(None, [too_early(self.results)])
@@ -96,7 +111,7 @@ class Verdict(NamedTuple):
         if self.results:
             more = len(self.results) - _LISTED
             rest = f"\n... and {words.count(more, 'tensor')} with smaller errors" * (more > 0)
-            parts += [_aligned(self.formats()), _aligned(self.tensors()[:_LISTED]) + rest]
+            parts += [_as_text(self.formats()), _as_text(self.tensors()[:_LISTED]) + rest]
         return "\n\n".join(parts)
 
     def as_html(self) -> str:
@@ -107,16 +122,3 @@ class Verdict(NamedTuple):
             parts.append(display.html_table(self.formats(), ["first"] * len(CANDIDATES), left=2))
             parts.append(display.html_table(self.tensors(), ["first" + " bad" * b for b in bad], 2))
         return display.html_page(parts)
-
-
-def _aligned(rows: Sequence[dict[str, str]]) -> str:
-    """Two columns of words, and then numbers."""
-    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if place < 2 else cell.rjust(width)
-            for place, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        for line in lines
-    )

@@ -32,9 +32,9 @@ class Sample(NamedTuple):
     absmax: NDArray[np.float64]
     nonfinite: NDArray[np.int64]
     grad_norm: NDArray[np.float64]
-    """The parameter's, at the largest joint norm of `readings`; NaN if none was recorded."""
+    """The gradient's norm in the reading with the largest joint norm. NaN if none was recorded."""
     readings: Sequence[Reading]
-    """Those of the steps since the last sample."""
+    """The loss and the joint norm of each step since the last sample."""
 
 
 def _fetch(values: list[Tensor], join: Callable[[list[Tensor]], Tensor]) -> NDArray[np.float64]:
@@ -50,24 +50,24 @@ def _fetch(values: list[Tensor], join: Callable[[list[Tensor]], Tensor]) -> NDAr
     return numbers
 
 
-def _careful_top(stored: Stored) -> Tensor:
+def _careful_absmax(stored: Stored) -> Tensor:
     """The largest size in this rank's part, with inf for NaN, which XLA's and gloo's max drop."""
-    top = torch.zeros(
+    absmax = torch.zeros(
         (), dtype=compute_dtype(stored.dtype), device=shards.local(stored.elements).device
     )
     if stored.format.blocked and (grid := Grid.of(stored.elements)).blocks:
-        return top + grid.top(stored)
+        return absmax + grid.absmax(stored)
     for piece in stored.pieces():
-        size = (piece if on_xla(piece) else torch.stack(_ends(piece))).to(top.dtype).abs()
-        top = top.maximum(torch.where(size < math.inf, size, math.inf).max())
-    return top
+        size = (piece if on_xla(piece) else torch.stack(_ends(piece))).to(absmax.dtype).abs()
+        absmax = absmax.maximum(torch.where(size < math.inf, size, math.inf).max())
+    return absmax
 
 
 def _ends(buffer: Tensor) -> tuple[Tensor, Tensor]:
     return torch.aminmax(pieces.in_memory_order([buffer])[0])
 
 
-def _stacked_tops(buffers: list[Tensor]) -> Tensor:
+def _stacked_maxima(buffers: list[Tensor]) -> Tensor:
     """Without their signs, floats sort as their bits do, with NaN last. Integers are faster."""
     dtype = buffers[0].dtype
     integer = memory.INTEGERS[dtype.itemsize]
@@ -75,7 +75,7 @@ def _stacked_tops(buffers: list[Tensor]) -> Tensor:
     return bits.bitwise_and_(torch.iinfo(integer).max).amax(dim=1).view(dtype)
 
 
-def _tops(moments: Sequence[Stored]) -> NDArray[np.float64]:
+def _maxima(moments: Sequence[Stored]) -> NDArray[np.float64]:
     """The largest size in each buffer; not finite if an element is not.
 
     Small buffers of one kind are stacked, since a call into torch for each would cost more than
@@ -88,7 +88,7 @@ def _tops(moments: Sequence[Stored]) -> NDArray[np.float64]:
         plain = type(buffer) is Tensor and buffer.is_floating_point() and not on_xla(buffer)
         if not plain or not (count := buffer.numel()):
             owners.append(index)
-            found.append(_careful_top(moments[index]))
+            found.append(_careful_absmax(moments[index]))
             shared.append((found[-1], shards.process_groups(buffer)))
         elif count <= _SMALL:
             small[buffer.shape, buffer.dtype, buffer.device].append(index)
@@ -100,11 +100,11 @@ def _tops(moments: Sequence[Stored]) -> NDArray[np.float64]:
     for indices in small.values():
         for start in range(0, len(indices), _STACK):
             owners += (some := indices[start : start + _STACK])
-            rows.append(_stacked_tops([buffers[index] for index in some]))
+            rows.append(_stacked_maxima([buffers[index] for index in some]))
     sizes = np.abs(np.concatenate([_fetch(found, torch.stack), _fetch(rows, torch.cat)]))
-    tops = np.zeros(len(buffers))
-    np.fmax.at(tops, np.array(owners, int), np.where(np.isnan(sizes), np.inf, sizes))
-    return tops
+    maxima = np.zeros(len(buffers))
+    np.fmax.at(maxima, np.array(owners, int), np.where(np.isnan(sizes), np.inf, sizes))
+    return maxima
 
 
 def sample(
@@ -122,15 +122,15 @@ def sample(
             found.append(moment)
             own_norms.append(norms.get(id(param), math.nan))
     given = [moment.tensors[moment.format.scale_key] for moment in found]
-    tops, nonfinite = _tops(found), np.zeros(len(keys), np.int64)
-    for index in np.flatnonzero(~np.isfinite(tops)):
+    maxima, nonfinite = _maxima(found), np.zeros(len(keys), np.int64)
+    for index in np.flatnonzero(~np.isfinite(maxima)):
         measured = spread.measure(found[index].each(shards.whole))
-        tops[index], nonfinite[index] = measured.peak, measured.nonfinite
+        maxima[index], nonfinite[index] = measured.peak, measured.nonfinite
     scales, absmax = _fetch(given, torch.stack), np.zeros(len(keys))
-    places = defaultdict[Format, list[int]](list)
-    for place, stored in enumerate(found):
-        places[stored.format].append(place)
-    for fmt, own in places.items():
+    by_format = defaultdict[Format, list[int]](list)
+    for position, stored in enumerate(found):
+        by_format[stored.format].append(position)
+    for fmt, own in by_format.items():
         unit = fmt.unit(torch.from_numpy(scales[own]))
-        absmax[own] = fmt.to_moment(torch.from_numpy(tops[own]) * unit).numpy()
+        absmax[own] = fmt.to_moment(torch.from_numpy(maxima[own]) * unit).numpy()
     return Sample(keys, scales, absmax, nonfinite, np.array(own_norms), readings)

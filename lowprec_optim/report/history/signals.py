@@ -19,8 +19,8 @@ WINDOW = 32
 """The steps that a new one is compared with."""
 _WARM_UP = 8
 _LEAST_SPREAD = {"grad_norm": 0.5, "loss": 0.01}
-"""As a share of the median. In a very smooth run, a small rise is still no spike."""
-_CAUSES, _LEAST_SHARE = 5, 0.05
+"""As a fraction of the median. In a very smooth run, a small rise is still no spike."""
+_CAUSES, _LEAST_FRACTION = 5, 0.05
 
 
 class Reading(NamedTuple):
@@ -66,8 +66,8 @@ class Recorder:
             self._steps[step], self._now = self._now, _Step([], [], [])
 
     def collect(self) -> tuple[list[Reading], dict[int, float]]:
-        """The readings since the last call, and at the largest of their norms each tensor's, by
-        the `id` of its parameter.
+        """The readings since the last call. Also each gradient's norm, by its parameter's `id`, in
+        the step that had the largest joint norm.
         """
         readings, largest, each = [], -1.0, {}
         for step, (params, norms, losses) in self._steps.items():
@@ -98,13 +98,13 @@ def _rise(value: float, recent: Sequence[float], least_spread: float) -> float:
 
 
 def _causes(norms: Mapping[str, float]) -> dict[str, float]:
-    """The tensors with the largest shares of the squared norm."""
+    """The tensors with the largest fractions of the squared norm."""
     top = max(norms.values(), default=0.0)
     squares = {name: 1.0 if n == top else (n / top) ** 2 for name, n in norms.items() if n}
     total = sum(squares.values())
     ranked = sorted(squares, key=lambda name: -squares[name])[:_CAUSES]
-    shares = {name: squares[name] / total for name in ranked}
-    return {name: s for name, s in shares.items() if s >= _LEAST_SHARE or name == ranked[0]}
+    fractions = {name: squares[name] / total for name in ranked}
+    return {name: s for name, s in fractions.items() if s >= _LEAST_FRACTION or name == ranked[0]}
 
 
 class Detector:
@@ -114,7 +114,7 @@ class Detector:
     def spikes(
         self, readings: Sequence[Reading], norms: Mapping[str, float], least: float
     ) -> list[dict[str, Any]]:
-        """Those among some new readings. `norms` are the tensors' at the largest joint norm."""
+        """The spikes among new readings. `norms` has each gradient's norm in the worst step."""
         found = []
         measured = [reading for reading in readings if not math.isnan(reading.grad_norm)]
         largest = max(measured, key=lambda reading: reading.grad_norm, default=None)

@@ -3,7 +3,8 @@
 import io
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from html import escape
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,7 +27,9 @@ _LISTED = 10
 _PROSE_WIDTH = 100
 
 
-class View(NamedTuple):
+class Contents(NamedTuple):
+    """What a report shows."""
+
     rows: Sequence[Row]
     findings: Sequence[Finding]
     summary: Sequence[str]
@@ -55,8 +58,8 @@ def _cells(row: Row) -> dict[str, str]:
         cells["absmax"] = f"{row.absmax:.2e}" if row.absmax else "0"
         cells["headroom"] = "-" if headroom is None else f"{headroom:.1f}"
         for key in ("zero", "subnormal", "floor"):
-            share = record[f"{key}_fraction"]
-            cells[key] = "-" if share is None else words.percent(share)
+            fraction = record[f"{key}_fraction"]
+            cells[key] = "-" if fraction is None else words.percent(fraction)
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
         cells["fits fp16"] = fit_in_fp16(row) or ""
     cells["algorithm"] = row.algorithm * row.mixed
@@ -76,7 +79,9 @@ def _table(rows: Sequence[Row]) -> list[dict[str, str]]:
 
 
 def _grid(rows: Sequence[Row], troubled: set[tuple[str, str]], width: int) -> Iterator["Text"]:
-    """Where the names do not fit beside the numbers, each gets a line of its own."""
+    """Where the names do not fit beside the numbers, each gets a line of its own. rich's tables
+    have no cell that spans a row, and would fold the names instead.
+    """
     from rich.cells import cell_len
     from rich.text import Text
 
@@ -110,25 +115,25 @@ def _grid(rows: Sequence[Row], troubled: set[tuple[str, str]], width: int) -> It
         yield Text(f"A wider window also shows: {', '.join(hidden)}.", style="dim")
 
 
-def for_terminal(view: View, width: int) -> Iterator["RenderableType"]:
-    """The table, and then the words, which are what stays on the screen."""
+def for_terminal(contents: Contents, width: int) -> Iterator["RenderableType"]:
+    """The table comes first, so that the summary and the advice stay on the screen."""
     from rich.table import Table
     from rich.text import Text
 
-    rows, troubled = view.rows, view.troubled()
-    if view.limit and len(rows) > view.limit:
+    rows, troubled = contents.rows, contents.troubled()
+    if contents.limit and len(rows) > contents.limit:
         order = sorted(enumerate(rows), key=lambda r: (r[1].param, r[1].moment) not in troubled)
-        rows = [rows[i] for i in sorted(i for i, _ in order[: view.limit])]
+        rows = [rows[i] for i in sorted(i for i, _ in order[: contents.limit])]
     if rows:
         yield from _grid(rows, troubled, width)
-        if left := len(view.rows) - len(rows):
+        if left := len(contents.rows) - len(rows):
             yield Text(f"... and {words.count(left, 'more row')}; print() shows them all.")
         yield Text()
     prose = Table.grid()
     prose.add_column(max_width=_PROSE_WIDTH, overflow="fold")
-    for index, sentence in enumerate(view.summary):
+    for index, sentence in enumerate(contents.summary):
         prose.add_row(Text(sentence, style="" if index else "bold"))
-    for same in view.by_advice():
+    for same in contents.by_advice():
         prose.add_row()
         prose.add_row(Text(same[0].advice, style="bold" if same[0].serious else ""))
         for finding in same[:_LISTED]:
@@ -139,14 +144,19 @@ def for_terminal(view: View, width: int) -> Iterator["RenderableType"]:
     yield prose
 
 
-def as_text(view: View) -> str:
+def as_text(contents: Contents) -> str:
+    return rendered(partial(for_terminal, contents))
+
+
+def rendered(parts: Callable[[int], Iterable["RenderableType"]]) -> str:
+    """Plain text, from a function that is given the output's width."""
     from rich.console import Console, Group
 
     terminal = sys.stdout is not None and sys.stdout.isatty()
     width = shutil.get_terminal_size().columns if terminal else UNLIMITED
     stream = io.StringIO()
     console = Console(file=stream, width=width, color_system=None, force_jupyter=False)
-    console.print(Group(*for_terminal(view, width)))
+    console.print(Group(*parts(width)))
     return "\n".join(line.rstrip() for line in stream.getvalue().splitlines())
 
 
@@ -181,8 +191,8 @@ def html_table(table: Sequence[dict[str, str]], styles: Sequence[str], left: int
     parts = [
         f'<div class="rows"><table class="left{left}"><thead><tr>{heading}</tr></thead><tbody>'
     ]
-    for contents, style in zip(table, styles, strict=True):
-        cells = "".join(f"<td>{escape(cell)}</td>" for cell in contents.values())
+    for row, style in zip(table, styles, strict=True):
+        cells = "".join(f"<td>{escape(cell)}</td>" for cell in row.values())
         parts.append(f'<tr class="{style}">{cells}</tr>')
     return "\n".join([*parts, "</tbody></table></div>"])
 
@@ -195,18 +205,18 @@ def html_page(parts: Sequence[str]) -> str:
     return start + "\n".join(parts) + "</div></div>"
 
 
-def as_html(view: View) -> str:
-    """The words, and then the table, which scrolls and has the troubled parameters first."""
-    first, *rest = map(escape, view.summary)
+def as_html(contents: Contents) -> str:
+    """The summary and the advice, and then a table that has the troubled parameters first."""
+    first, *rest = map(escape, contents.summary)
     parts = [f"<p><b>{first}</b></p>", f"<p>{' '.join(rest)}</p>"]
-    for same in view.by_advice():
+    for same in contents.by_advice():
         items = "".join(f"<li>{escape(_line(finding))}</li>" for finding in same)
         style = "note bad" if same[0].serious else "note"
         parts.append(f'<div class="{style}">{escape(same[0].advice)}<ul>{items}</ul></div>')
-    if view.rows:
-        troubled = view.troubled()
+    if contents.rows:
+        troubled = contents.troubled()
         params = {param for param, _ in troubled}
-        rows = sorted(view.rows, key=lambda row: row.param not in params)
+        rows = sorted(contents.rows, key=lambda row: row.param not in params)
         styles = [
             "first" * (not place or row.param != rows[place - 1].param)
             + " bad" * ((row.param, row.moment) in troubled)

@@ -13,7 +13,7 @@ from ..spread import Spread
 from .rows import FP16, Row
 
 NOTABLE = 0.01
-"""The share of a tensor that has to be out of range to be mentioned."""
+"""The fraction of a tensor that has to be out of range to be mentioned."""
 OUTLIER = 1000.0
 """How far a tensor has to stand above the others, in units of the gradient."""
 _ADAMS = ("Adam", "AdamW")
@@ -129,13 +129,13 @@ def _of_row(row: Row, siblings: dict[str, Row]) -> Iterator[tuple[str, str]]:
     if fmt.range.short and not row.is_copy:
         if row.moment == "moment2" and (lost := _flushed(spread, siblings.get("moment1"))):
             yield "flushed", f"at least {words.count(lost, 'element')} rounded to zero"
-        if row.squared and (share := row.share(spread.floor)) >= NOTABLE:
+        if row.squared and (fraction := row.fraction(spread.floor)) >= NOTABLE:
             kind = "floor" if fmt.root else "linear_floor"
             kind = "harmless" if _negligible(row, fmt.range.floor) else kind
-            yield kind, f"{words.percent(share)} held at the smallest value"
+            yield kind, f"{words.percent(fraction)} held at the smallest value"
         alone = not any(sibling.squared for sibling in siblings.values())
-        if alone and (share := row.share(spread.subnormal)) > 0.5:
-            yield "coarse", f"{words.percent(share)} subnormal"
+        if alone and (fraction := row.fraction(spread.subnormal)) > 0.5:
+            yield "coarse", f"{words.percent(fraction)} subnormal"
     elif row.fp16_floor and row.beyond_fp16 >= NOTABLE:
         kind = "harmless" if _negligible(row, row.fp16_floor) else "unfit"
         yield kind, f"{words.percent(row.beyond_fp16)} would not fit fp16's range"

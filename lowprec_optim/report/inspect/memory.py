@@ -41,7 +41,7 @@ class Memory:
     in_backward: bool = False
     """Whether only one gradient is alive at a time."""
     guessed: bool = False
-    """Whether some weight was taken to be fp32, for want of knowing."""
+    """Whether some weight was assumed to be fp32, since its dtype is unknown."""
 
     def add_weights(self, params: Iterable[Tensor], kept: Container[Tensor] | None) -> None:
         """`kept` is None unless the optimizer steps in backward. It then has the parameters whose
@@ -81,7 +81,7 @@ class Memory:
         return self.own | {"gradients": self.stock_gradients, "state": self.stock_state}
 
     def of_state(self) -> str:
-        """The rest of a sentence that has counted the moments."""
+        """The end of the summary's first sentence, which begins "AdamW at step 9: 4 moments"."""
         saved = self.stock_state - self.state
         torchs = f"torch's state for {'fp32' if self.guessed else 'these'} weights"
         if saved > 0:

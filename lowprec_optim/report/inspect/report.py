@@ -91,20 +91,20 @@ class Report:
         if rows[0].spread:
             yield from findings.overview(rows, self.findings)
 
-    def _view(self, limit: int | None = None) -> display.View:
-        return display.View(self._rows, self.findings, list(self._summary()), limit)
+    def _contents(self, limit: int | None = None) -> display.Contents:
+        return display.Contents(self._rows, self.findings, list(self._summary()), limit)
 
     def __str__(self) -> str:
-        return display.as_text(self._view())
+        return display.as_text(self._contents())
 
     def __repr__(self) -> str:
-        return display.as_text(self._view(limit=60))
+        return display.as_text(self._contents(limit=60))
 
     def __rich_console__(self, _: "Console", options: "ConsoleOptions") -> "RenderResult":
-        return display.for_terminal(self._view(), options.max_width)
+        return display.for_terminal(self._contents(), options.max_width)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._view())
+        return display.as_html(self._contents())
 
 
 def _checkpoint_of(source: Any) -> Checkpoint:

@@ -88,7 +88,7 @@ class Row:
     def absmax(self) -> float:
         return self.decode(self.spread.peak) if self.spread else 0.0
 
-    def share(self, count: int) -> float:
+    def fraction(self, count: int) -> float:
         return count / max(1, self.numel)
 
     @cached_property
@@ -108,16 +108,16 @@ class Row:
 
     @property
     def beyond_fp16(self) -> float:
-        """The share of elements that are too small for scaled fp16."""
+        """The fraction of elements that are too small for scaled fp16."""
         if self.spread is None or self.fp16_floor is None:
             return 0.0
-        return self.share(self.spread.below(self.fp16_floor))
+        return self.fraction(self.spread.below(self.fp16_floor))
 
     @property
     def beyond_plain_fp16(self) -> float:
-        """The share of elements that are too small for fp16 with no scale and no root."""
+        """The fraction of elements that are too small for fp16 with no scale and no root."""
         floor = (math.sqrt(FP16.floor) if self.format.root else FP16.floor) / self.unit
-        return self.share(self.spread.below(floor)) if self.spread else 0.0
+        return self.fraction(self.spread.below(floor)) if self.spread else 0.0
 
     def record(self) -> dict[str, Any]:
         values: list[Any] = [self.param, self.moment, self.dtype, list(self.shape)]
@@ -127,8 +127,8 @@ class Row:
             if not self.format.blocked:  # Each block has a range of its own.
                 limit = self.format.range.limit
                 headroom = math.log2(limit) - math.log2(spread.peak) if spread.peak else None
-                subnormal, floor = self.share(spread.subnormal), self.share(spread.floor)
-            values += [self.absmax, headroom, self.share(spread.zeros), subnormal, floor]
+                subnormal, floor = self.fraction(spread.subnormal), self.fraction(spread.floor)
+            values += [self.absmax, headroom, self.fraction(spread.zeros), subnormal, floor]
             values.append(spread.nonfinite)
         record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
         record |= {ALGORITHM: self.algorithm} if self.mixed else {}

@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 import lowprec_optim as lp
-from lowprec_optim.report.audit.sampling import Sample
+from lowprec_optim.report.audit.sampling import StratifiedSample
 
 from ...helpers import DATA, params_of, randn, step
 from .test_audit import errors, stock
@@ -92,16 +92,16 @@ def test_it_finds_the_few_rows_of_a_table_that_are_ever_used():
 
 @pytest.mark.parametrize("count", [2, 3, 8, 96])
 def test_a_sample_always_has_the_peak_and_stands_for_every_active_block(count):
-    random, sample = np.random.default_rng(count), Sample(count, seed=0)
+    random, sample = np.random.default_rng(count), StratifiedSample(count, seed=0)
     for active, decades in [(0, 1), (0.02, 1), (1, 30), (0.5, 8), (1, 0.1), (1, 0.1), (0, 1)]:
         sizes = (10 ** random.uniform(-decades, 0, 300) * (random.random(300) < active)).astype(
             "f4"
         )
-        _, shares = sample.survey(sizes)
+        _, multiplicities = sample.resample(sizes)
         held = sizes[sample.blocks]
         assert len(set(sample.blocks)) == count and 2 * held.max() >= sizes.max()
-        assert shares[held > 0].sum() == pytest.approx(np.count_nonzero(sizes))
-        assert not len(sample.survey(sizes)[0]), "the same sizes should replace no block"
+        assert multiplicities[held > 0].sum() == pytest.approx(np.count_nonzero(sizes))
+        assert not len(sample.resample(sizes)[0]), "the same sizes should replace no block"
 
 
 @pytest.mark.parametrize("start", [0, 150])
