@@ -1,11 +1,12 @@
 """Making a model fit: the peak memory of training, and the time that saving it takes.
 
-Goals: with bf16 weights, int8 moments and step_in_backward, at most 4.3 bytes a parameter plus the
-largest gradient, and a training step at most 5% slower than the ordinary one. Exits with 1 if
-one is missed. On a CPU, memory is read from /proc, so this needs Linux.
+Each step sums 8 micro-batches and clips their norm, unless it steps in backward. Goals, in bytes a
+parameter beyond the largest gradient: with 8-bit moments and gradients, 5.3 on bf16 weights and 7.3
+on fp32 ones, for a step at most 10% slower; in backward, 4.3 for 5%. Exits with 1 if one is missed.
+On a CPU, memory is read from /proc, so this needs Linux.
 
     python -m benchmarks.memory bytes [--tokens 64] [--device cuda]
-    python -m benchmarks.memory time [--device cuda]
+    python -m benchmarks.memory time [--tokens 64] [--layers 16] [--weights fp32] [--device cuda]
 """
 
 import argparse
@@ -34,33 +35,35 @@ WIDTH, LAYERS = 1024, 16
 class Recipe(NamedTuple):
     weights: torch.dtype
     make: Factory
+    micro_batches: int = 8
     in_backward: bool = False
 
 
 _FUSED = partial(torch.optim.AdamW, fused=True)
 _PEER = lazy("bitsandbytes.optim", "AdamW8bit")
 _INT8 = partial(lp.AdamW, moment_dtype="int8")
-_EXTRA = partial(_INT8, extra_weight_bits=8)
-ORDINARY, SMALLEST = "bf16, ours int8", "bf16, ours int8, in backward"
+_BOTH = partial(_INT8, grad_dtype="int8")
+WEIGHTS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+MOMENTS, BOTH = "ours, int8 moments", "ours, int8 moments and gradients"
+IN_BACKWARD = f"{MOMENTS}, one batch, in backward"
 RECIPES = {
-    "fp32, torch fused": Recipe(torch.float32, _FUSED),
-    "fp32, ours fp16": Recipe(torch.float32, partial(lp.AdamW, moment_dtype="fp16")),
-    "fp32, bitsandbytes": Recipe(torch.float32, _PEER),
-    "fp32, ours int8": Recipe(torch.float32, _INT8),
-    "fp32, ours int8, in backward": Recipe(torch.float32, _INT8, True),
-    "bf16, torch fused": Recipe(torch.bfloat16, _FUSED),
-    "bf16, ours int8, 8 extra bits": Recipe(torch.bfloat16, _EXTRA),
-    "bf16, bitsandbytes": Recipe(torch.bfloat16, _PEER),
-    ORDINARY: Recipe(torch.bfloat16, _INT8),
-    "bf16, ours int8, 8 extra bits, in backward": Recipe(torch.bfloat16, _EXTRA, True),
-    SMALLEST: Recipe(torch.bfloat16, _INT8, True),
+    f"{weights}, {name}": Recipe(dtype, *recipe)
+    for weights, dtype in WEIGHTS.items()
+    for name, *recipe in [
+        ("torch, fused", _FUSED),
+        ("bitsandbytes, 8-bit", _PEER),
+        (MOMENTS, _INT8),
+        (BOTH, _BOTH),
+        (IN_BACKWARD, _INT8, 1, True),
+    ]
 }
+BYTE_GOALS = {f"fp32, {BOTH}": 7.3, f"bf16, {BOTH}": 5.3, f"bf16, {IN_BACKWARD}": 4.3}
 
 
 def training(
     recipe: Recipe, device: torch.device, layers: int = LAYERS, length: int = CONTEXT
 ) -> tuple[nn.Module, Callable[[], None]]:
-    """A transformer that was never in a wider dtype, and one step on a batch of one sequence."""
+    """A transformer that was never in a wider dtype, and one step on micro-batches of one sequence."""
     with torch.device("meta"):
         model = TinyLM(WIDTH)
         model.blocks = nn.Sequential(*(Block(WIDTH) for _ in range(layers)))
@@ -72,7 +75,10 @@ def training(
         opt.step_in_backward()
 
     def step() -> None:
-        model(tokens.to(device), tokens.to(device), None)["loss"].backward()
+        for _ in range(recipe.micro_batches):
+            model(tokens.to(device), tokens.to(device), None)["loss"].backward()
+        if recipe.micro_batches > 1:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         opt.step()
         opt.zero_grad()
 
@@ -84,12 +90,12 @@ def _resident(field: str) -> int:
 
 
 def peak(name: str, device_name: str, length: int) -> dict[str, int]:
-    """The rise in peak memory from before the model exists, over three steps.
+    """The rise in peak memory from before the model exists, over two steps.
 
     A model of one layer goes first, so that loading the libraries and compilers is not counted.
     """
     device, cold = open_device(device_name), _resident("VmRSS")
-    training(RECIPES[name], device, layers=1)[1]()
+    training(RECIPES[name], device, layers=1, length=length)[1]()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
@@ -97,7 +103,7 @@ def peak(name: str, device_name: str, length: int) -> dict[str, int]:
     before = torch.cuda.memory_allocated() if device.type == "cuda" else _resident("VmRSS")
     libraries = _resident("VmRSS") - cold
     model, step = training(RECIPES[name], device, length=length)
-    for _ in range(3):
+    for _ in range(2):
         step()
     top = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
     return {
@@ -126,27 +132,39 @@ def measure_bytes(device: torch.device, length: int) -> bool:
     ]
     record("memory", results, device)
     print_table(["weights, AdamW", "peak, MB", "bytes a parameter", "libraries, MB"], rows)
-    smallest = results[SMALLEST]
-    print(f"{smallest['parameters']:,} parameters")
-    return smallest["rise"] <= 4.3 * smallest["parameters"] + smallest["largest"]
+    count = results[name]["parameters"]
+    print(f"{count:,} parameters")
+    return all(
+        results[n]["rise"] <= goal * count + results[n]["largest"] for n, goal in BYTE_GOALS.items()
+    )
 
 
-def measure_time(device: torch.device, rounds: int = 51) -> bool:
-    steps = {name: training(RECIPES[name], device)[1] for name in (ORDINARY, SMALLEST)}
-    whole = alternate(steps, device, rounds, budget=60)
-    slower = whole[SMALLEST].median / whole[ORDINARY].median - 1
-    print_table(["training step", "ms"], whole.items())
-    print(f"In backward: {slower:+.1%}")
-    return slower <= 0.05
+def measure_time(device: torch.device, weights: str, layers: int, length: int) -> bool:
+    met = True
+    for name, goal in ((BOTH, 0.1), (IN_BACKWARD, 0.05)):
+        recipe = RECIPES[f"{weights}, {name}"]
+        pair = {"ordinary": recipe._replace(make=_INT8, in_backward=False), name: recipe}
+        steps = {key: training(each, device, layers, length)[1] for key, each in pair.items()}
+        timings = alternate(steps, device, rounds=51, budget=40)
+        slower = timings[name].median / timings["ordinary"].median - 1
+        print_table([f"a training step on {weights} weights", "ms"], timings.items())
+        print(f"{slower:+.1%}\n")
+        met &= slower <= goal
+    return met
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["bytes", "time"])
     parser.add_argument("--tokens", type=int, default=CONTEXT, help=f"at most {CONTEXT}")
+    parser.add_argument("--layers", type=int, default=LAYERS, help="for `time`")
+    parser.add_argument("--weights", choices=WEIGHTS, default="bf16", help="for `time`")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     device = open_device(args.device)
-    met = measure_bytes(device, args.tokens) if args.what == "bytes" else measure_time(device)
+    if args.what == "bytes":
+        met = measure_bytes(device, args.tokens)
+    else:
+        met = measure_time(device, args.weights, args.layers, args.tokens)
     print("All goals met." if met else "A goal was missed.")
     sys.exit(not met)

@@ -33,7 +33,7 @@ from .peers import (
 
 Losses = dict[str, float]
 FP32, BF16 = torch.float32, torch.bfloat16
-BASE = "fp32"
+BASE, PACKED = "fp32", f"{INT8}, int8 gradients"
 
 _ADAFACTOR = {"relative_step": False, "scale_parameter": False, "beta1": 0.9}
 _SMALL = {name: ADAMW[name] for name in (OURS, INT8, BNB, TORCHAO)}
@@ -43,6 +43,8 @@ ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     "Paddle's plain scheme": (partial(PlainScheme, fused=True), FP32),
     **{name: (make, FP32) for name, make in _SMALL.items()},
     **{f"{name}, bf16 weights": (make, BF16) for name, make in _SMALL.items()},
+    PACKED: (partial(ADAMW[INT8], grad_dtype="int8"), FP32),
+    f"{PACKED}, bf16 weights": (partial(ADAMW[INT8], grad_dtype="int8"), BF16),
     "torch, bf16 weights": (ADAMW["torch default"], BF16),
     "ours fp16, bf16 weights + 8 bits": (partial(ADAMW[OURS], extra_weight_bits=8), BF16),
     f"{TORCHAO}, bf16 weights, stochastic": (
@@ -70,6 +72,7 @@ _EIGHT_ON_BF16 = _runs(
     f"{TORCHAO}, bf16 weights, stochastic",
     "torch, bf16 weights",
 )
+_PACKED = _runs(PACKED, f"{PACKED}, bf16 weights")
 
 
 class Study(NamedTuple):
@@ -78,6 +81,8 @@ class Study(NamedTuple):
     steps: int
     lr: float
     seeds: int
+    micro_batches: int = 1
+    """If there are several, the norm of their mean gradient is clipped to 1."""
 
 
 EIGHT_BIT_STUDIES = {
@@ -85,6 +90,8 @@ EIGHT_BIT_STUDIES = {
     "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 2),
     "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 2),
     "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 1),
+    "accumulation": Study(tasks.small_language_model, _PACKED, 400, 3e-3, 3, micro_batches=8),
+    "distilgpt2-accumulation": Study(tasks.distilgpt2, _PACKED, 20, 1e-4, 1, micro_batches=8),
     # The peers take seconds a step at this size on a CPU.
     "distilgpt2-short": Study(tasks.distilgpt2, _EIGHT | _EIGHT_ON_BF16, 60, 5e-5, 1),
 }
@@ -111,7 +118,10 @@ def train(study: Study, run: str, seed: int) -> Losses:
     )
     for step in range(study.steps):
         torch.manual_seed(seed * study.steps + step)  # The same dropout, whoever else draws.
-        loss_of(model, task.batch(step)).backward()
+        for index in range(step * study.micro_batches, (step + 1) * study.micro_batches):
+            (loss_of(model, task.batch(index)) / study.micro_batches).backward()
+        if study.micro_batches > 1:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         opt.step()
         opt.zero_grad()
         schedule.step()

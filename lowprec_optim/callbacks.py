@@ -8,13 +8,18 @@ from functools import cache
 from typing import Any
 
 from .files import PathLike
-from .integrations.trainers import FRAMEWORKS
 from .report.audit import Audit
 from .report.history.history import History, parse_every
 
 __all__ = ["attach"]
 
 _PREFIX = "lowprec"
+_FRAMEWORKS = {
+    "transformers.trainer": ("transformers", "TrainerCallback"),
+    "lightning.pytorch.trainer.trainer": ("lightning.pytorch", "Callback"),
+    "pytorch_lightning.trainer.trainer": ("pytorch_lightning", "Callback"),
+}
+"""For the module of each `Trainer`: its package, and the base class of callbacks there."""
 
 
 class Watcher:
@@ -91,7 +96,7 @@ class _ForLightning(Watcher):
 
 @cache
 def _class_for(module: str) -> Any:
-    package, base, _ = FRAMEWORKS[module]
+    package, base = _FRAMEWORKS[module]
     hooks = _ForTransformers if package == "transformers" else _ForLightning
     return type("LowprecCallback", (hooks, getattr(importlib.import_module(package), base)), {})
 
@@ -111,7 +116,7 @@ def attach(
         every, path: As for `History`. Only the first rank writes the file.
         audit: Whether to run an `Audit` too.
     """
-    modules = [cls.__module__ for cls in type(trainer).__mro__ if cls.__module__ in FRAMEWORKS]
+    modules = [cls.__module__ for cls in type(trainer).__mro__ if cls.__module__ in _FRAMEWORKS]
     if not modules:
         raise TypeError(
             f"Expected a Trainer of transformers or Lightning, not {type(trainer).__name__}."

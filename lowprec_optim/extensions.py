@@ -9,8 +9,5 @@ before_step: list[Callable[[Any], None]] = []
 defaults_checks: dict[str, Callable[[Any], None]] = {}
 """When a module that is named here reads `optimizer.defaults`, its check runs on the optimizer."""
 
-gradient_modifiers: list[Callable[[], str | None]] = []
-"""Each looks for something that changes gradients after backward, and describes it if found."""
-
 stored_key_readers: list[str] = ["torch.distributed.checkpoint.state_dict"]
 """The modules and packages that expect `optimizer.state[p]` to list the keys of the state dict."""

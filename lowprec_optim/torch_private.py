@@ -24,11 +24,25 @@ is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 """Whether a tensor is a ZeroTensor, which has no memory and cannot be changed."""
 foreach_copy = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
+lazy_clone = torch._lazy_clone
+"""A copy that shares its original's memory until either is written, or asked for its address."""
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that has a shape, a dtype and a device, but no memory."""
     return Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype, device=device)
+
+
+def wrapper_view(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """`wrapper_tensor`, with the shape, strides, offset and dtype of another tensor."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+set_data: Callable[[Tensor, Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
+"""`tensor.data = other`, for a subclass that has a property of that name."""
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,6 +64,33 @@ def tensor_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
     except (AttributeError, TypeError):
         return None
     return check
+
+
+# Operators, as `__torch_dispatch__` gets them
+
+UNSCALE_OPERATOR = "_amp_foreach_non_finite_check_and_unscale_"
+"""GradScaler's operator. It takes the gradients, a flag to set on inf or NaN, and a factor."""
+
+
+def operator_name(operator: Any) -> str:
+    return str(operator._schema.name.partition("::")[2])
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator may write to. Collectives do not declare theirs."""
+    if operator.namespace == "c10d":
+        return list(args)
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in declared if getattr(each.alias_info, "is_write", 0)]
+
+
+def wait_for_collective(operator: Any, result: Any) -> None:
+    """If an operator has started a collective, wait for its end."""
+    if operator.namespace == "c10d":
+        work = torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
+        if work is not None:
+            work.wait()
 
 
 # Distributed training
@@ -109,21 +150,30 @@ REENTRANT_CHECKPOINT_NODE: type = CheckpointFunction._backward_cls
 """The class of the autograd node of `checkpoint(..., use_reentrant=True)`."""
 
 
+def reattach_gradient_hooks(param: Tensor) -> None:
+    """Tell autograd again of a tensor's post-accumulate hooks, which it loses in a swap."""
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+
+
+current_backward: Callable[[], int] = torch._C._current_graph_task_id
+"""A number for the backward that is running, or -1."""
+
+
+def after_backward(function: Callable[[], None]) -> None:
+    """Have the running backward call a function at its end, after those queued so far."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
 def without_step_hooks(step: Any) -> Any:
     """An optimizer class's `step`, without the wrapper through which torch runs the step hooks."""
     return step.__wrapped__ if getattr(step, "hooked", False) else step
-
-
-def has_scaled_a_loss(scaler: object) -> bool:
-    """Whether a GradScaler is in use."""
-    return vars(scaler).get("_scale") is not None
 
 
 # Utilities
 
 disable_dynamo = _disable_dynamo
 """Like `torch.compiler.disable`, but it imports dynamo only when the function is first called."""
-tree_map_only = _pytree.tree_map_only
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 register_pytree_node = _pytree.register_pytree_node
 
 

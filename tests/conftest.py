@@ -31,9 +31,12 @@ SLOW_TO_INTERPRET = {
     "test_fp16_moments_move_the_weights_alike": 1,
     "test_gradients_as_wide_as_an_embedding_tables": 0,
     "test_idle_elements_stay_finite_without_eps": 0,
+    "test_optimizers_that_load_one_dict_go_their_own_ways": 1,
     "test_small_weight_decay_neither_stalls_nor_races": 0,
     "test_so_it_does_on_bf16_weights": 1,
+    "test_the_step_is_that_of_the_decoded_gradient": 2,
     "test_torchs_own_valid_inputs": 1,
+    "test_weights_that_are_not_row_major": 1,
 }
 
 

@@ -94,13 +94,32 @@ def test_optimizers():
     assert torch_private.INIT_GROUP in vars(torch.optim.Adam)
 
 
-def test_what_conflicts_with_stepping_in_backward():
-    scaler, x = torch.amp.GradScaler("cpu"), torch.ones(2, requires_grad=True)
-    assert not torch_private.has_scaled_a_loss(scaler)
-    scaler.scale(x.sum())
-    assert torch_private.has_scaled_a_loss(scaler)
-    node = checkpoint(torch.sin, x, use_reentrant=True).grad_fn
-    assert type(node) is torch_private.REENTRANT_CHECKPOINT_NODE
+def test_autograd():
+    x, events = torch.ones(2, requires_grad=True), []
+    y = checkpoint(torch.sin, x, use_reentrant=True)
+    assert type(y.grad_fn) is torch_private.REENTRANT_CHECKPOINT_NODE
+
+    def hook(_):
+        torch_private.after_backward(lambda: events.append(x.grad is not None))
+        events.append(torch_private.current_backward() >= 0)
+
+    y.register_hook(hook)
+    y.sum().backward()
+    assert events == [True, True] and torch_private.current_backward() == -1
+
+
+def test_a_lazy_clone_is_copied_when_its_address_is_asked_for():
+    """Otherwise a kernel would write to both tensors."""
+    tensor = torch.ones(3)
+    address, clone = tensor.data_ptr(), torch_private.lazy_clone(tensor)
+    assert clone.data_ptr() != address == tensor.data_ptr()
+
+
+def test_operators():
+    aten, unscale = torch.ops.aten, getattr(torch.ops.aten, torch_private.UNSCALE_OPERATOR)
+    assert torch_private.operator_name(aten.add_.Tensor) == "add_"
+    assert torch_private.written_arguments(aten.add.out, "ab", {"out": "c"}) == ["c"]
+    assert torch_private.written_arguments(unscale.default, "abc", {}) == ["a", "b"]
 
 
 @pytest.fixture

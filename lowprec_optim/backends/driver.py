@@ -36,7 +36,7 @@ def needing_copies(program: Program, job: Job, fused: bool) -> list[str]:
     keys, tensors = program.keys(Extent.ELEMENT), job.tensors
     if not fused:
         return [key for key in keys if not memory.addressable(tensors[key])]
-    weight, memory_format = tensors[WEIGHT], program.layout.memory_format
+    weight, memory_format = tensors[WEIGHT], program.memory_format
     return [key for key in keys if not pieces.dense_like(tensors[key], weight, memory_format)]
 
 
@@ -75,12 +75,12 @@ class Launches:
         self._all.append((launch, key))
 
     def _with_copies(self, key: BatchKey, job: Job) -> Job:
-        weight, memory_format, copies = job.tensors[WEIGHT], key.program.layout.memory_format, {}
+        weight, memory_format, copies = job.tensors[WEIGHT], key.program.memory_format, {}
         for name in needing_copies(key.program, job, key.backend.fused):
             tensor = job.tensors[name]
             copies[name] = memory.empty_like(weight, tensor.dtype, memory_format).copy_(tensor)
-        if WEIGHT in copies:
-            self._copying_back.append(Write(weight.copy_, copies[WEIGHT]))
+            if name in key.program.written:
+                self._copying_back.append(Write(tensor.copy_, copies[name]))
         return job._replace(tensors={**job.tensors, **copies})
 
     @property

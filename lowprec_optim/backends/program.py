@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..formats import dither, weights
+from ..formats import dither, gradient, weights
 from ..formats.base import GRAD, Extent, Ops, Spec, Tensors, compute_dtype
+from ..formats.gradient import GRAD_UNIT
 from ..formats.layout import LOW, Layout
 from ..formats.scaled16 import Scaled16
 from ..rules.base import Rule, Update
@@ -49,6 +50,15 @@ class Program:
         return {WEIGHT: Spec(self.weight_dtype), **dict(self.inputs), **self.layout.tensors}
 
     @cached_property
+    def blocked(self) -> bool:
+        """Whether a moment or the gradient has blocks, so that all tensors must be row-major."""
+        return any(spec.extent is Extent.BLOCK for spec in self.tensors.values())
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.contiguous_format if self.blocked else torch.preserve_format
+
+    @cached_property
     def written(self) -> tuple[str, ...]:
         return (WEIGHT,) if self.preview else (WEIGHT, *self.layout.tensors)
 
@@ -78,8 +88,10 @@ class Program:
     def advance(self, tensors: Tensors, coefficients: Sequence[Tensor]) -> Update:
         """Decode and apply the rule: the new master weight and each moment's value, unrounded."""
         dtype = compute_dtype(self.weight_dtype)
-        k: dict[str, Any] = {key: tensors[key].to(dtype) for key, _ in self.inputs}
-        grad = k.pop(GRAD) * k[GRAD_FACTOR] if GRAD_FACTOR in k else k.pop(GRAD)
+        others = (key for key, _ in self.inputs if key not in gradient.SPECS)
+        k: dict[str, Any] = {key: tensors[key].to(dtype) for key in others}
+        grad = (gradient.decode(tensors) if GRAD_UNIT in self.tensors else tensors[GRAD]).to(dtype)
+        grad = grad * k[GRAD_FACTOR] if GRAD_FACTOR in k else grad
         k |= dict(zip(self.form.coefficients, coefficients, strict=True)) | dict(self.form.flags)
         moments = self.layout.decode(tensors, dtype)
         master = weights.widen(tensors[WEIGHT], tensors.get(LOW))

@@ -37,7 +37,7 @@ def row_of(program: Program, job: Job) -> bytes:
         addresses.append(tensor.data_ptr())
     if numel and not all(addresses):
         raise RuntimeError("A parameter, its gradient or its state has had its storage freed.")
-    if program.layout.blocked and numel:
+    if program.blocked and numel:
         count, length = blocks.rows(weight.shape)
         size = count * blocks.per_row(length) * blocks.BLOCK
     return array("q", [*addresses, size, numel, max(1, length), 0]).tobytes()

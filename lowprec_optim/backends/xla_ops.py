@@ -103,7 +103,7 @@ class _Step:
         self._count, self._length = blocks.rows(operands[WEIGHT].shape().sizes)
         self.tensors = {key: self._load(key, op) for key, op in operands.items()}
         like, stride = operands[WEIGHT], None
-        if program.layout.blocked:
+        if program.blocked:
             stride = blocks.per_row(self._length) * BLOCK
             like = like.reshape([self._count, self._length])
         self._walk = dither.walk(self._load(WEIGHT, xla.build_indices(like, stride)))
@@ -113,13 +113,13 @@ class _Step:
         extent = self._program.tensors[key].extent
         if extent is Extent.BLOCK:
             op = op.reshape([self._count, blocks.per_row(self._length), 1])
-        elif extent is Extent.ELEMENT and self._program.layout.blocked:
+        elif extent is Extent.ELEMENT and self._program.blocked:
             op = _in_blocks(op)
         return self.e.symbol(op)
 
     def stored(self, key: str, result: Any) -> Any:
         op = result.handle
-        if self._program.tensors[key].extent is Extent.ELEMENT and self._program.layout.blocked:
+        if self._program.tensors[key].extent is Extent.ELEMENT and self._program.blocked:
             op = op.reshape([self._count, blocks.per_row(self._length) * BLOCK])
             op = op.slice_in_dim(0, self._length, 1)
         return op.reshape(self._operands[key].shape().sizes)

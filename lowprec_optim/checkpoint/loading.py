@@ -93,5 +93,6 @@ def install(store: Store, writes: Sequence[Write]) -> None:
     with store.lock:
         commit(writes)
         store.names.remember(store.groups)
+        store.optimizer._after_load()
     for hook in load_post_hooks(store.optimizer).values():
         hook(store.optimizer)

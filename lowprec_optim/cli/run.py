@@ -39,6 +39,9 @@ def add_to(subparsers: Any) -> None:
     )
     add("--second-moment", type=str.lower, choices=("root", "linear"), help="how it is stored")
     add("--extra-weight-bits", type=int, choices=(0, 8, 16), help="to keep of each bf16 weight")
+    add(
+        "--grad-dtype", type=str.lower, choices=("int8", "8bit"), help="to keep gradients in 8 bits"
+    )
     add("--backend", type=_checked(parse_backend), help="auto, torch, numba or triton")
     add(
         "--replace",
@@ -117,7 +120,8 @@ def _run(args: argparse.Namespace) -> int:
         return int(args.refuse(f"{command[0]!r} is not {kind}"))
     if args.moment_dtype:
         os.environ[VARIABLE] = args.moment_dtype
-    options = {key: vars(args)[key] for key in ("second_moment", "extra_weight_bits", "backend")}
+    keywords = ("second_moment", "extra_weight_bits", "grad_dtype", "backend")
+    options = {key: vars(args)[key] for key in keywords}
     replace = [name for name in dict.fromkeys(args.replace or ["torch"]) if name != "none"]
     descriptor, stepped_marker = tempfile.mkstemp(prefix="lowprec-optim-")
     os.close(descriptor)

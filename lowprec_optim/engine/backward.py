@@ -1,60 +1,30 @@
 """Stepping each parameter during backward, as soon as its gradient is complete.
 
-A gradient is complete when autograd has accumulated it, with two exceptions. Reentrant
-checkpointing accumulates a shared weight's gradient in several parts, and some tools change
-gradients after backward. If there is a sign of either, the first step is a rehearsal: the hooks
-only count the parts and note each gradient, and `optimizer.step()` does the work.
+Until `optimizer.step()` ends the step, a `SpentGrad` stands in the gradient's place. So code that
+counts on the gradient, as for clipping or to skip a batch, raises instead of doing nothing.
 """
 
 import gc
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
+from ..gradients.hooks import GradientHooks
+from ..gradients.spent import INSTEAD, SpentGrad, spend
 from ..state.store import Store
 from ..tensors import memory, shards
-from ..torch_private import disable_dynamo, version_of
+from ..torch_private import after_backward, current_backward, version_of
 from . import backward_conflicts, clipping
-from .norms import local_norms
 from .stepper import Stepper
 
 _handles: "weakref.WeakSet[BackwardHandle]" = weakref.WeakSet()
-
-_AGAIN = (
-    "received another gradient before optimizer.step(), and step_in_backward would step it twice. "
-    "To accumulate gradients, run every backward but the last inside `with handle.paused():`. "
-    "If this is one backward through reentrant checkpoints, use use_reentrant=False."
-)
-
-
-class _GradientSummary(NamedTuple):
-    """Enough of a gradient to tell later whether someone has changed it."""
-
-    version: int
-    norm: Tensor
-    """A collective changes a tensor but not its version, so the norm is compared too."""
-
-    @classmethod
-    def of(cls, grad: Tensor) -> "_GradientSummary":
-        return cls(version_of(grad), local_norms([shards.local(grad).detach()])[0])
-
-    def describes(self, grad: Tensor | None) -> bool:
-        if grad is None or version_of(grad) != self.version:
-            return False
-        return torch.allclose(self.of(grad).norm, self.norm, rtol=0, atol=0, equal_nan=True)
-
-
-class _Rehearsal(NamedTuple):
-    modifiers: list[str]
-    """What may change the gradients, as sentences for an error."""
-    reentrant: bool
-    summaries: dict[Tensor, _GradientSummary]
 
 
 def _settings(store: Store) -> list[dict[str, Any]]:
@@ -71,12 +41,6 @@ def _settings(store: Store) -> list[dict[str, Any]]:
     return [{key: frozen(group.get(key)) for key in keys} for group in store.groups]
 
 
-def _detach(stepper: Stepper, hooks: dict[Tensor, RemovableHandle]) -> None:
-    stepper.backward = None
-    while hooks:
-        hooks.popitem()[1].remove()
-
-
 class BackwardHandle:
     """What `optimizer.step_in_backward()` returns."""
 
@@ -85,25 +49,32 @@ class BackwardHandle:
         self._limit = clipping.parse_limit("max_tensor_norm", max_tensor_norm)
         self._check_unclaimed()
         backward_conflicts.refuse_replicas(self._store.params())
-        stepper.grad_norm = None
-        self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._listed: Counter[Tensor] = Counter()
-        self._pauses = 0
+        self.measures_norm = self._limit is not None
+        """Whether each step leaves the gradients' joint norm in `optimizer.grad_norm`."""
         self.kept: set[Tensor] = set()
         """The parameters whose gradients are kept: they accumulate, or the weights share memory."""
+        self._pauses = 0
         self._parts: Counter[Tensor] | None = None
-        """In how many parts each gradient arrives, where that is several. None until known."""
-        self._rehearsal: _Rehearsal | None = None
-        self._begin_step()
-        # An optimizer that has been dropped must not go on stepping.
-        self._finalizer = weakref.finalize(self._store.optimizer, _detach, stepper, self._hooks)
-        stepper.backward = self
+        """In how many parts each gradient arrives. None until that is known.
+
+        Reentrant checkpoints deliver a shared weight's gradient in parts. If the program has
+        any, the first step only counts the parts, and `optimizer.step()` does the work.
+        """
+        self._stepped: dict[Tensor, SpentGrad] = {}
+        self._ever_stepped: set[Tensor] = set()
+        """The parameters that ordinary steps would have left with a gradient by now."""
+        self._zeroed: set[Tensor] = set()
+        """The parameters whose gradients `zero_grad` would have left as zeros."""
+        self._hooks = GradientHooks(self._store, self._on_gradient)
+        self.begin_step()
+        self.refresh()
+        stepper.backward, stepper.grad_norm = self, None
         _handles.add(self)
 
     def _check_unclaimed(self) -> None:
         def claimed() -> bool:
-            others = (handle._listed.keys() for handle in _handles if handle._finalizer.alive)
-            return any(not params.isdisjoint(self._store.params()) for params in others)
+            own = set(map(id, self._store.params()))
+            return any(not own.isdisjoint(handle._hooks.params) for handle in _handles)
 
         if claimed():
             gc.collect()  # The other optimizer may be garbage.
@@ -114,7 +85,10 @@ class BackwardHandle:
 
     def remove(self) -> None:
         """Go back to ordinary steps."""
-        self._finalizer()
+        if self._hooks.active:
+            self._hooks.remove()
+            self.begin_step()
+            self._stepper.backward = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -125,106 +99,100 @@ class BackwardHandle:
         finally:
             self._pauses -= 1
 
-    def _begin_step(self) -> None:
-        """Forget the last step, and hook the parameters that were added or unfrozen since."""
-        self._arrived: Counter[Tensor] = Counter()
-        self._stepped: set[Tensor] = set()
+    def refresh(self) -> None:
+        """Follow the groups as they now are."""
+        self._listed = Counter(self._store.params())
+        self._overlapping = memory.overlapping(list(self._listed))
+        """Backward may still read such a weight through the other, so it must wait."""
+        self.kept = (self.kept | self._overlapping) & self._listed.keys()
+        self._hooks.refresh()
+
+    def begin_step(self) -> None:
+        """Forget the step so far, whether it has ended or was cut short."""
+        for param in self._stepped:
+            if isinstance(shards.local(param.grad), SpentGrad):
+                param.grad = None
+        self._stepped, self._arrived = {}, Counter[Tensor]()
+        self._versions: dict[Tensor, int] = {}
+        """The version that each stepped weight had when backward ended."""
+        self._norms = clipping.Norms()
         self._used: list[dict[str, Any]] | None = None
         """The settings at the step's first update."""
-        self._listed = Counter(self._store.params())
-        wanted = {param for param in self._listed if param.requires_grad and param.is_leaf}
-        overlapping = memory.overlapping(list(self._listed))  # Backward may still read the other.
-        self.kept, wanted = (self.kept | overlapping) & wanted, wanted - overlapping
-        for param in self._hooks.keys() - wanted:
-            self._hooks.pop(param).remove()
-        for param in wanted - self._hooks.keys():
-            self._hooks[param] = param.register_post_accumulate_grad_hook(self._on_gradient)
 
-    @disable_dynamo
+    def note_zero_grad(self, set_to_none: bool) -> None:
+        """As in ordinary steps, a gradient of zeros makes a parameter step, and None does not."""
+        if set_to_none:
+            self._ever_stepped = set()
+        self._zeroed = set(self._ever_stepped)
+
     def _on_gradient(self, param: Tensor) -> None:
-        if self._store.optimizer is None or param.grad is None:
-            return
         with self._store.lock:  # Each device's backward has its own thread.
-            try:
-                self._store.group_of(param)
-            except ValueError:
-                return  # It has been taken out of the optimizer.
-            if param in self._stepped:
-                param.grad = None  # So that optimizer.step() can still end this step.
-                raise RuntimeError(f"{self._store.name(param)!r} {_AGAIN}")
-            if self._pauses:
+            self._check_untouched(param)
+            if self._pauses or param in self._overlapping:
                 self.kept.add(param)
                 return
-            if self._parts is None and self._rehearsal is None:
-                self._decide_on_rehearsal()
+            if self._parts is None and not self._arrived:
+                backward_conflicts.refuse_replicas(self._store.params())
+                self._parts = None if backward_conflicts.has_reentrant_checkpoints() else Counter()
             self._arrived[param] += 1
-            if self._rehearsal:
-                self._rehearse(param, self._rehearsal)
-            elif self._parts is not None and self._arrived[param] >= self._parts[param]:
+            if self._parts is not None and self._arrived[param] >= self._parts[param]:
                 self._used = self._used or _settings(self._store)
                 self._update(param)
-
-    def _decide_on_rehearsal(self) -> None:
-        backward_conflicts.refuse_replicas(self._store.params())
-        modifiers = backward_conflicts.find_gradient_modifiers(list(self._hooks))
-        reentrant = backward_conflicts.has_reentrant_checkpoints()
-        if modifiers or reentrant:
-            self._rehearsal = _Rehearsal(modifiers, reentrant, {})
-        else:
-            self._parts = Counter()
-
-    def _rehearse(self, param: Tensor, rehearsal: _Rehearsal) -> None:
-        if self._arrived[param] > 1 and not rehearsal.reentrant:
-            # GradScaler gets here by skipping optimizer.step().
-            raise RuntimeError(
-                " ".join([f"{self._store.name(param)!r} {_AGAIN}", *rehearsal.modifiers])
-            )
-        if param.grad is not None and param.grad.layout == torch.strided:
-            rehearsal.summaries[param] = _GradientSummary.of(param.grad)
+                if current_backward() != -1:
+                    after_backward(partial(self._note_version, param))
 
     def _update(self, param: Tensor) -> None:
+        if self._stepper.packer:
+            self._stepper.packer.pack(param)  # Its own hook may come after ours.
+        clip = None if self._limit is None else clipping.clip([param], self._limit)
+        if self.measures_norm:
+            self._norms.add([param])
         selection = [(self._store.group_of(param), [param] * max(1, self._listed[param]))]
-        self._stepper.step(selection, self._limit)
-        self._stepped.add(param)
-        param.grad = None
+        self._stepper.step(selection, clip)
+        self._stepped[param] = spend(param, self._store.name(param))
+
+    def _note_version(self, param: Tensor) -> None:
+        """This waits for the end of backward, since views of one tensor share their version."""
+        self._versions[param] = version_of(param)
 
     def end_step(self) -> None:
-        """The work of `optimizer.step()`: step what backward did not, and check what it did."""
+        """The work of `optimizer.step()`: check what backward did, and step what it did not."""
         try:
+            for param in self._stepped:
+                self._check_untouched(param)
             for param, group in self._store.with_state():
                 if getattr(self._store.state[param], "pending", False):
                     self._store.settle(param, group)
-            if rehearsal := self._rehearsal:
-                self._end_rehearsal(rehearsal)
-            self._check_gradients()
+            if self._parts is None and self._arrived:
+                self._parts = self._arrived
             self._listed = Counter(self._store.params())
             for param in self._listed:
-                if param.grad is not None:
+                if param.grad is None and param in self._zeroed:
+                    param.grad = torch.zeros_like(param)
+                if param.grad is not None and param not in self._stepped:
                     self._update(param)
             self._check_settings()
             self._stepper.step([], is_full_step=True)  # This advances the groups' own counters.
+            if self.measures_norm:
+                self._stepper.grad_norm = self._norms.clip(math.inf).norm
         finally:
-            self._begin_step()
+            self._ever_stepped.update(self._stepped)
+            self.begin_step()
 
-    def _end_rehearsal(self, rehearsal: _Rehearsal) -> None:
-        self._rehearsal = None
-        for param, summary in rehearsal.summaries.items():
-            if not summary.describes(param.grad):
-                problem = (
-                    f"The gradient of {self._store.name(param)!r} was changed between backward and "
-                    "optimizer.step(), which step_in_backward cannot follow. Nothing has stepped."
-                )
-                raise RuntimeError(" ".join([problem, *rehearsal.modifiers]))
-        self._parts = Counter({param: n for param, n in self._arrived.items() if n > 1})
-
-    def _check_gradients(self) -> None:
-        for param in self._store.params():
-            if param.grad is not None and param in self._stepped:
-                raise RuntimeError(
-                    f"{self._store.name(param)!r} stepped in backward and was then given a "
-                    "gradient, which came too late. DistributedDataParallel (DDP) does that, "
-                    "and its replicas now differ: step_in_backward works only with FSDP2."
-                )
+    def _check_untouched(self, param: Tensor) -> None:
+        if (spent := self._stepped.get(param)) is None:
+            return
+        if shards.local(param.grad) is not spent or spent.is_zeroed:
+            problem = (
+                "its gradient was then dropped or replaced before optimizer.step(), as if to skip "
+                "or to edit it. That came too late: load the model and the optimizer to undo the "
+                f"step. {INSTEAD}"
+            )
+        elif self._versions.get(param) not in (None, version_of(param)):
+            problem = f"it was then changed before optimizer.step(). {INSTEAD}"
+        else:
+            return
+        raise RuntimeError(f"{self._store.name(param)!r} has stepped in backward, and {problem}")
 
     def _check_settings(self) -> None:
         for used, now in zip(self._used or (), _settings(self._store), strict=False):

@@ -1,29 +1,16 @@
-"""Finding the other parts of a training program that make it unsafe to step during backward.
+"""Finding two things that stepping in backward must know of before its first update.
 
-None of them tells an optimizer that it exists, so the heap is searched for their instances. That is
-done only until the first step.
+Neither tells an optimizer that it exists, so the heap is searched for them, until that update.
 """
 
 from collections.abc import Sequence
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import extensions, torch_private
+from .. import torch_private
 from ..callers import has_instance
 from ..tensors import shards
-
-_SCALER = (
-    "GradScaler unscales the gradients, and skips a step that overflowed, only after backward. "
-    "Train in bf16, which needs no scaler."
-)
-_RANKS = "Replicas that average their gradients after backward would drift apart. Use FSDP2."
-
-
-def _world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
 def refuse_replicas(params: Sequence[Tensor]) -> None:
@@ -35,7 +22,7 @@ def refuse_replicas(params: Sequence[Tensor]) -> None:
 
     if any(map(torch_private.is_fsdp1_flat, params)):
         wrapper = "FullyShardedDataParallel (FSDP1)"
-    elif _world_size() and has_instance(DistributedDataParallel, averages_ours):
+    elif shards.world_size() and has_instance(DistributedDataParallel, averages_ours):
         wrapper = "DistributedDataParallel (DDP)"
     else:
         return
@@ -43,15 +30,6 @@ def refuse_replicas(params: Sequence[Tensor]) -> None:
         f"step_in_backward does not work with {wrapper}: each rank would step before the gradients "
         "are averaged. Use FSDP2: torch.distributed.fsdp.fully_shard."
     )
-
-
-def find_gradient_modifiers(params: Sequence[Tensor]) -> list[str]:
-    """A sentence on each thing that might change these gradients between backward and step."""
-    found = [_SCALER] if has_instance(torch.amp.GradScaler, torch_private.has_scaled_a_loss) else []
-    found += filter(None, (find() for find in extensions.gradient_modifiers))
-    if _world_size() > 1 and not all(map(shards.is_dtensor, params)):
-        found.append(_RANKS)
-    return found
 
 
 def has_reentrant_checkpoints() -> bool:

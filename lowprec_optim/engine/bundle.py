@@ -16,13 +16,15 @@ from ..backends.program import GRAD_FACTOR, Send
 from ..backends.runner import Runner
 from ..formats import weights
 from ..formats.base import GRAD, Format, compute_dtype
+from ..formats.gradient import GRAD_UNIT
 from ..formats.layout import LOW
+from ..gradients.norms import local_norm
+from ..gradients.packed import packed_sum_of
 from ..rules.base import Role
 from ..rules.stages import Call, OnWhole, Preview, Stage, Totals, Whole
 from ..tensors import cuts, memory, shards
 from ..transaction import Work
 from . import stacks
-from .norms import local_norm
 from .param_step import ParamStep
 
 
@@ -52,6 +54,8 @@ class _Staged:
 
     def grad(self) -> Tensor:
         grad, factor = self._of.inputs[GRAD], self._of.inputs.get(GRAD_FACTOR)
+        if GRAD_UNIT in self._of.inputs and (packed := packed_sum_of(self._of.param.grad)):
+            grad = packed.dense(self._dtype)
         return memory.readable(grad) if factor is None else grad.to(self._dtype) * factor
 
     def weight(self) -> Tensor:

@@ -52,8 +52,7 @@ def check_tensors(
 
 
 def refuse_graph_capture() -> None:
-    """Raise if the current CUDA stream is being captured. This never starts CUDA."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if memory.is_capturing():
         raise RuntimeError(
             "A step cannot be captured in a CUDA graph: every replay would repeat its step count, "
             "learning rate and dither. Capture forward and backward only, and step after each "

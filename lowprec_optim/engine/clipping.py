@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..formats.base import FLOATS
+from ..gradients.norms import local_norms
 from ..tensors import shards
 from ..torch_private import is_fsdp1_flat
-from .norms import local_norms
 
 _LAYOUTS = (torch.strided, torch.sparse_coo)
 
@@ -67,21 +67,40 @@ def _over_ranks(norms: list[Tensor], groups_of: Sequence[tuple[Any, ...]]) -> No
             norms[index] = part
 
 
-@torch.no_grad()
+class Norms:
+    """Collects the norms of this rank's shards of some gradients, and then joins them."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[tuple[Any, ...], tuple[list[Tensor], list[Tensor]]] = {}
+        """For each device, dtype and set of process groups, the parameters and their norms."""
+
+    @torch.no_grad()
+    def add(self, params: Iterable[Tensor]) -> None:
+        parts: dict[tuple[Any, ...], list[Tensor]] = {}
+        for param in {id(param): param for param in params}.values():
+            grad = param.grad
+            # The step refuses any other gradient, and says why.
+            if grad is not None and grad.layout in _LAYOUTS and grad.dtype in FLOATS:
+                part, groups = _local_part(param, grad)
+                parts.setdefault(kind := (part.device, part.dtype, groups), []).append(part)
+                self._kinds.setdefault(kind, ([], []))[0].append(param)
+        for kind, tensors in parts.items():
+            self._kinds[kind][1].extend(local_norms(tensors))
+
+    @torch.no_grad()
+    def clip(self, limit: float) -> Clip:
+        kinds = self._kinds
+        device = next(iter(kinds))[0] if kinds else torch.device("cpu")
+        vectors = [torch.stack(norms).to(device) for _, norms in kinds.values()]
+        _over_ranks(vectors, [groups for _, _, groups in kinds])
+        norms = torch.cat(vectors) if kinds else torch.zeros(0, dtype=torch.float32, device=device)
+        norm = torch.linalg.vector_norm(norms)
+        measured = [param for params, _ in kinds.values() for param in params]
+        return Clip(measured, norms, norm, (limit / (norm + 1e-6)).clamp(max=1.0))
+
+
 def clip(params: Iterable[Tensor], limit: float) -> Clip:
     """Measure the gradients that some parameters have."""
-    kinds: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = {}
-    for param in {id(param): param for param in params}.values():
-        grad = param.grad
-        # The step refuses any other gradient, and says why.
-        if grad is not None and grad.layout in _LAYOUTS and grad.dtype in FLOATS:
-            part, groups = _local_part(param, grad)
-            kinds.setdefault((part.device, part.dtype, groups), []).append((param, part))
-    device = next(iter(kinds))[0] if kinds else torch.device("cpu")
-    found = [local_norms([part for _, part in kind]) for kind in kinds.values()]
-    vectors = [torch.stack(each).to(device) for each in found]
-    _over_ranks(vectors, [groups for _, _, groups in kinds])
-    norms = torch.cat(vectors) if kinds else torch.zeros(0, dtype=torch.float32, device=device)
-    norm = torch.linalg.vector_norm(norms)
-    measured = [param for kind in kinds.values() for param, _ in kind]
-    return Clip(measured, norms, norm, (limit / (norm + 1e-6)).clamp(max=1.0))
+    norms = Norms()
+    norms.add(params)
+    return norms.clip(limit)

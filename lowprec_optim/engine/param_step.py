@@ -9,13 +9,20 @@ from torch import Tensor
 from ..backends.driver import BatchKey
 from ..backends.program import WEIGHT, Form, Job, Program
 from ..backends.runner import Runner
-from ..formats.base import GRAD, Extent, Spec
+from ..formats import gradient
+from ..formats.base import Extent, Spec
 from ..formats.layout import Layout
 from ..rules.base import Algorithm, Group, Rule
 from ..tensors import memory, shards
 
 shared_program = cache(Program)
 """Makes a `Program`. Equal ones are one object, which works out its tensors only once."""
+
+
+def _extent(key: str, tensor: Tensor) -> Extent:
+    if key in gradient.SPECS:
+        return gradient.SPECS[key].extent
+    return Extent.ELEMENT if tensor.ndim else Extent.TENSOR
 
 
 class ParamStep(NamedTuple):
@@ -36,10 +43,7 @@ class ParamStep(NamedTuple):
         weight = shards.local(self.param) if out is None else out
         tensors = {WEIGHT: weight, **self.inputs}
         tensors |= {key: shards.local(self.state[key]) for key in layout.tensors}
-        inputs = tuple(
-            (key, Spec(t.dtype, Extent.ELEMENT if key == GRAD or t.ndim else Extent.TENSOR))
-            for key, t in self.inputs.items()
-        )
+        inputs = tuple((key, Spec(t.dtype, _extent(key, t))) for key, t in self.inputs.items())
         program = shared_program(Form.of(self.rule), layout, weight.dtype, inputs, out is not None)
         addressable = all(map(memory.addressable, tensors.values()))
         backend = runner.choose(program, weight.device, addressable)

@@ -14,7 +14,9 @@ from ..backends.driver import Launches
 from ..backends.program import GRAD_FACTOR, Form, send
 from ..backends.runner import Runner
 from ..formats.base import GRAD, compute_dtype
+from ..formats.gradient import GRAD_UNIT
 from ..formats.options import Options, layout_of
+from ..gradients.packed import packed_sum_of, stored_tensor_of
 from ..rules.base import Group, Progress, Rule
 from ..state.entry import Entry
 from ..state.keys import STAMP
@@ -83,7 +85,8 @@ class Step:
                 if row.kind not in is_current:
                     is_current[row.kind] = row.kind.is_current(store, group, has_factor)
                 if is_current[row.kind]:
-                    address = row.fingerprint.grad_address(param, grad)
+                    stored = grad if type(grad) is Tensor else stored_tensor_of(grad)
+                    address = row.fingerprint.grad_address(param, stored)
             if row is None or address is None or (number := row.count.value + 1) <= 1:
                 row = self._new_row(len(self.rows), param, group)
                 address = self.inputs(len(self.rows))[GRAD].data_ptr() if row.cells else 0
@@ -118,7 +121,9 @@ class Step:
         number = int(record.count) + 1
         rule = algorithm.rule(group, Progress(number, fresh, None, layout.resolutions))
         own = param, self.inputs(index), record.tensors, group, algorithm, layout, number, rule
-        row = Row(ParamStep(*own), self._grads[index], record, fresh, self._runner)
+        row = Row(
+            ParamStep(*own), stored_tensor_of(self._grads[index]), record, fresh, self._runner
+        )
         is_installed = record is live and view is store.state.get(param)
         writes = [] if is_installed else store.installing(param, view, record)
         if record.stamp.is_template and (number > 1 or not fresh):
@@ -146,7 +151,8 @@ class Step:
             grad = shards.part_like(grad, param) if shards.is_dtensor(grad) else grad
             if is_zero_tensor(grad):
                 grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-            inputs = self._inputs[index] = {GRAD: grad}
+            packed = packed_sum_of(grad)
+            inputs = self._inputs[index] = dict(packed.tensors) if packed else {GRAD: grad}
             if self._factor is not None:
                 inputs[GRAD_FACTOR] = self._factor_on(grad.device, compute_dtype(param.dtype))
         return self._inputs[index]
@@ -215,6 +221,8 @@ class Step:
                 cells: dict[str, Any] = {
                     GRAD: addresses if has_all else [addresses[i] for i in indices]
                 }
+                if GRAD_UNIT in table.columns:
+                    cells[GRAD_UNIT] = [self.inputs(i)[GRAD_UNIT].data_ptr() for i in indices]
                 if self._factor is not None:
                     cells[GRAD_FACTOR] = self._factor_on(table.device).data_ptr()
                 table.bind(

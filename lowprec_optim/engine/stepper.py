@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends.runner import Runner
+from ..gradients.packer import Packer
 from ..state.store import Store, store_of
 from . import checks, clipping
 from .step import Selection, Step
@@ -40,25 +41,33 @@ class Stepper:
         self.observers: list[Callable[[Observation], None]] = []
         self.backward: Any = None
         """The `BackwardHandle`, while the optimizer steps in backward."""
+        self.packer: Packer | None = None
         self.plan: Any = None
         """The plan of the last step of several parameters."""
         self._listed: list[int] = []
         """The `id` of each parameter in the last full step that listed none twice."""
 
+    def refresh_hooks(self) -> None:
+        """Call this between steps, whenever the parameters or their counts may have changed."""
+        if self.packer:
+            self.packer.refresh()
+        if self.backward:
+            self.backward.refresh()
+
     def step_all(self) -> None:
         """Step every parameter that has a gradient, clipped to `max_grad_norm`."""
         selection = [(group, group["params"]) for group in self.store.groups]
-        self.grad_norm = self.step(selection, self.max_grad_norm, is_full_step=True)
+        limit = self.max_grad_norm
+        clip = None if limit is None else clipping.clip(self.store.params(), limit)
+        self.step(selection, clip, is_full_step=True)
+        self.grad_norm = clip.norm if clip else None
 
     def step(
-        self, selection: Selection, limit: float | None = None, is_full_step: bool = False
-    ) -> Tensor | None:
-        """Step those of some parameters that have gradients. Given a limit, clip the gradients to
-        that joint norm, and return the norm that they had.
-        """
+        self, selection: Selection, clip: clipping.Clip | None = None, is_full_step: bool = False
+    ) -> None:
+        """Step those of some parameters that have gradients."""
         checks.refuse_graph_capture()
         listed = [param for _, params in selection for param in params]
-        clip = None if limit is None else clipping.clip(listed, limit)
         factor = clip.factor if clip else None
         with torch.set_grad_enabled(False):
             for observer in self.observers:
@@ -70,7 +79,6 @@ class Stepper:
                     holder = step.rows[0] if len(step.rows) == 1 else self
                     self.store.run(step.transaction(holder, is_full_step))
                     is_full_step = False
-        return clip.norm if clip else None
 
     def _has_repeats(self, listed: list[int], is_full_step: bool) -> bool:
         if listed == self._listed:

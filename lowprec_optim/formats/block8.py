@@ -20,13 +20,13 @@ from .bits import INFINITY, finite_size, from_bits, shift_right, to_bits
 _STEPS = 252
 """Codes 1 to 253 are a divisor's grid. 0 is zero, 254 is inf and 255 is NaN."""
 _INFINITE, _LARGEST_CODE, _NAN = 254, 127, -128
-_LIFT, _LIFT_BITS = 256, 0x43800000
+LIFT, _LIFT_BITS = 256, 0x43800000
 """Makes every position positive, and drops out when a code is cut to 8 bits."""
 _IDLE_DEPTH = 2.0**-16
 
 
-def _dithered(position: Tensor, ops: Ops) -> Tensor:
-    """A position among the codes, plus `_LIFT`, plus the dither as a number between 0 and 1.
+def dithered(position: Tensor, ops: Ops) -> Tensor:
+    """A position among the codes, plus `LIFT`, plus the dither as a number between 0 and 1.
 
     Dropping the fraction then rounds up with the chance of what lay past the point. The dither
     fills the 15 bits that such a sum has there, so it adds no bias of its own.
@@ -140,7 +140,7 @@ class Divisor8(Block8):
         step = stride.to(torch.float32)
         position = (to_bits(value) - self._origin(least, stride)).to(torch.float32) * (1.0 / step)
         # Zero lies far below any grid, and inf far above.
-        code = _dithered(position, ops).clamp(_LIFT, _LIFT + _INFINITE).to(torch.int32)
+        code = dithered(position, ops).clamp(LIFT, LIFT + _INFINITE).to(torch.int32)
         return {
             self.key: torch.where(value == value, code, _INFINITE + 1).to(self.dtype),
             **dict(zip(self.number_keys, (least, step), strict=True)),
@@ -157,9 +157,9 @@ class Mean8(Block8):
         return ops.block_max(finite_size(value)).clamp(min=self.range.floor)
 
     def _stored(self, position: Tensor, peak: Tensor, ops: Ops) -> dict[str, Tensor]:
-        code = _dithered(position, ops)
+        code = dithered(position, ops)
         # NaN and inf go one code past either end, which is -128 both ways.
-        code = torch.where(code < _LIFT - _NAN, code, _LIFT - _NAN).clamp(min=_LIFT + _NAN)
+        code = torch.where(code < LIFT - _NAN, code, LIFT - _NAN).clamp(min=LIFT + _NAN)
         return {
             self.key: code.to(torch.int32).to(self.dtype),
             self.number_keys[0]: peak.clamp(max=self.range.limit),

@@ -22,10 +22,15 @@ def _wrapper_of(optimizer: object) -> Any:
 
 
 def check_step(optimizer: Any) -> None:
-    """Raise if ZeRO is taking this step, with a feature that does not work."""
+    """Raise if DeepSpeed is taking this step, with a feature that does not work."""
+    stepper = stepper_of(optimizer)
+    if stepper.packer and any(frames_of("deepspeed")):
+        raise RuntimeError(
+            'grad_dtype="int8" does not work with DeepSpeed, which keeps the gradients in buffers '
+            "of its own. Leave it unset: ZeRO's stages 2 and 3 shard the gradients."
+        )
     if (wrapper := _wrapper_of(optimizer)) is None:
         return
-    stepper = stepper_of(optimizer)
     algorithms = list(map(stepper.store.algorithm_of, optimizer.param_groups))
     if getattr(wrapper, "elastic_checkpoint", False):
         problem = (

@@ -8,7 +8,7 @@ from ..rules.base import Group
 from ..state.entry import State
 from ..state.keys import STEP
 from .base import Optimizer
-from .settings import MomentDtype, check_range
+from .settings import GradDtype, MomentDtype, check_range
 
 
 class Adafactor(Optimizer):
@@ -36,6 +36,7 @@ class Adafactor(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         if lr is not None and relative_step:
             raise ValueError("Cannot combine manual `lr` and `relative_step=True` options")
@@ -52,7 +53,7 @@ class Adafactor(Optimizer):
         }
         self._check_arguments(defaults)
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         if group["warmup_init"] and not group["relative_step"]:

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import adagrad
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, arguments_in, stock_defaults
+from .settings import GradDtype, MomentDtype, arguments_in, stock_defaults
 
 
 class Adagrad(Optimizer):
@@ -36,6 +36,7 @@ class Adagrad(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = stock_defaults(
             TorchAdagrad,
@@ -50,7 +51,7 @@ class Adagrad(Optimizer):
             fused=fused,
         )
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         stock_defaults(TorchAdagrad, **arguments_in(group, TorchAdagrad))

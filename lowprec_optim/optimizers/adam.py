@@ -10,7 +10,14 @@ from torch.optim.optimizer import ParamsT
 from ..rules import adam
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import PADDLE_VARIABLE, VARIABLE, MomentDtype, arguments_in, stock_defaults
+from .settings import (
+    PADDLE_VARIABLE,
+    VARIABLE,
+    GradDtype,
+    MomentDtype,
+    arguments_in,
+    stock_defaults,
+)
 
 
 class Adam(Optimizer, TorchAdam):
@@ -25,6 +32,7 @@ class Adam(Optimizer, TorchAdam):
         backend: "auto", "torch", "numba" or "triton". Unset: `LOWPREC_BACKEND`, then "auto".
         max_grad_norm: Clip the gradients of all groups to this joint norm inside the step, as
             `clip_grad_norm_` would before it. `.grad` is not changed.
+        grad_dtype: "int8" keeps each gradient in 8 bits from the moment that autograd delivers it.
 
     The first three are valid in a param group too. `foreach` and `fused` change nothing.
     """
@@ -52,6 +60,7 @@ class Adam(Optimizer, TorchAdam):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = stock_defaults(
             TorchAdam,
@@ -68,7 +77,7 @@ class Adam(Optimizer, TorchAdam):
             decoupled_weight_decay=decoupled_weight_decay,
         )
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         stock_defaults(TorchAdam, **arguments_in(group, TorchAdam))
@@ -98,6 +107,7 @@ class AdamW(Adam, TorchAdamW):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         super().__init__(
             params,
@@ -117,4 +127,5 @@ class AdamW(Adam, TorchAdamW):
             extra_weight_bits=extra_weight_bits,
             backend=backend,
             max_grad_norm=max_grad_norm,
+            grad_dtype=grad_dtype,
         )

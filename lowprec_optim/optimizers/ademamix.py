@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import ademamix
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, check_betas, check_range, moment_dtype_of_bits
+from .settings import GradDtype, MomentDtype, check_betas, check_range, moment_dtype_of_bits
 
 
 class AdEMAMix(Optimizer):
@@ -38,6 +38,7 @@ class AdEMAMix(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         by_bits = moment_dtype_of_bits(optim_bits)
         moment_dtype = by_bits if optim_bits == 8 and moment_dtype is None else moment_dtype
@@ -50,7 +51,7 @@ class AdEMAMix(Optimizer):
             **slow,
         }
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_group(self, group: Group) -> None:
         check_betas(group["betas"], 3)

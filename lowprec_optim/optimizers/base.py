@@ -17,6 +17,7 @@ from ..checkpoint.partial_loads import HandedOut
 from ..engine import clipping
 from ..engine.backward import BackwardHandle
 from ..engine.stepper import Stepper
+from ..gradients.packer import Packer, parse_grad_dtype
 from ..rules.base import Algorithm, Group
 from ..state import access
 from ..state.store import Store
@@ -24,11 +25,12 @@ from ..state.view import StateView
 from ..torch_private import disable_dynamo
 from . import settings
 from .attributes import BetweenSteps, Defaults, LastNorm
-from .settings import Storage
+from .settings import GradDtype, Storage
 
 _NO_JOINT_NORM = (
     "max_grad_norm does not work with step_in_backward: the joint norm is known only when the last "
-    "gradient is. Use step_in_backward(max_tensor_norm=...), which clips each tensor alone."
+    "gradient is. Use step_in_backward(max_tensor_norm=...), which clips each tensor alone, or "
+    'grad_dtype="int8" with ordinary steps.'
 )
 
 
@@ -52,6 +54,7 @@ class Optimizer(torch.optim.Optimizer):
         storage: Storage,
         backend: str | None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         self._set_up(Runner(backend), clipping.parse_limit("max_grad_norm", max_grad_norm))
         self._constructor_params: set[int] | None = set()
@@ -62,6 +65,7 @@ class Optimizer(torch.optim.Optimizer):
         )
         self._constructor_params = None
         self._show_views()
+        self.grad_dtype = grad_dtype
 
     def _set_up(self, runner: Runner, max_grad_norm: float | None) -> None:
         self._store = Store(self, self._algorithm_of)
@@ -83,6 +87,7 @@ class Optimizer(torch.optim.Optimizer):
             "_runner": self._stepper.runner,
             "_adopted": self._store.adopted,
             "_max_grad_norm": self._stepper.max_grad_norm,
+            "_grad_dtype": self.grad_dtype,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -90,8 +95,10 @@ class Optimizer(torch.optim.Optimizer):
         if "_runner" in state:
             self._set_up(state.pop("_runner"), state.pop("_max_grad_norm", None))
             self._store.adopted = state.pop("_adopted")
+        grad_dtype = state.pop("_grad_dtype", self.grad_dtype)
         torch.optim.Optimizer.__setstate__(self, state)
         self._show_views()
+        self.grad_dtype = grad_dtype
 
     @classmethod
     def _algorithm_of(cls, group: Group) -> Algorithm:
@@ -120,10 +127,25 @@ class Optimizer(torch.optim.Optimizer):
             raise ValueError(_NO_JOINT_NORM)
         self._stepper.max_grad_norm = limit
 
+    @property
+    def grad_dtype(self) -> GradDtype:
+        """How gradients are kept: "int8", or None for as they come. No state dict holds it."""
+        return "int8" if self._stepper.packer else None
+
+    @grad_dtype.setter
+    def grad_dtype(self, value: GradDtype) -> None:
+        stepper, packs = self._stepper, parse_grad_dtype(value)
+        if packs and not stepper.packer:
+            stepper.packer = Packer(self._store, stepper.runner)
+        elif stepper.packer and not packs:
+            stepper.packer.hooks.remove()
+            stepper.packer = None
+
     def step_in_backward(self, max_tensor_norm: float | None = None) -> BackwardHandle:
         """From now on, update each parameter during backward and free its gradient at once.
 
-        Go on calling `step()`, which ends the step. The handle has `remove()`, and the context
+        Go on calling `step()`, which ends the step. Until then, using a gradient raises.
+        The handle has `remove()`, and the context
         `paused()` for accumulating gradients.
 
         Args:
@@ -158,6 +180,19 @@ class Optimizer(torch.optim.Optimizer):
         others.append(param_group)
         known |= new
         self._store.names.add(param_group, param_group.get("param_names", ()))
+        self._stepper.refresh_hooks()
+
+    @disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._stepper.refresh_hooks()
+        if self._stepper.backward:
+            self._stepper.backward.note_zero_grad(set_to_none)
+
+    def _after_load(self) -> None:
+        if self._stepper.backward:
+            self._stepper.backward.begin_step()
+        self._stepper.refresh_hooks()
 
     def _check_group(self, group: Group) -> None:
         """Refuse a group that this algorithm cannot step."""
@@ -212,6 +247,7 @@ class Optimizer(torch.optim.Optimizer):
             self._stepper.backward.end_step()
         else:
             self._stepper.step_all()
+        self._stepper.refresh_hooks()
 
     def moments(self, param: Tensor) -> dict[str, Tensor]:
         """Decoded fp32 copies of a parameter's moments, by name. Zeros before its first step."""

@@ -13,7 +13,7 @@ from ..backends.program import Form
 from ..rules import declared
 from ..rules.base import Group, Moments, Progress, Rule, Update, rule_of
 from .base import Optimizer
-from .settings import MomentDtype
+from .settings import GradDtype, MomentDtype
 
 
 class Elementwise(Optimizer):
@@ -73,11 +73,14 @@ class Elementwise(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         if not self._fixed:
             raise TypeError("Subclass Elementwise, with `buffers`, `coefficients` and `update`.")
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, {**defaults, **self._fixed}, storage, backend, max_grad_norm)
+        super().__init__(
+            params, {**defaults, **self._fixed}, storage, backend, max_grad_norm, grad_dtype
+        )
 
     def _check_group(self, group: Group) -> None:
         self._algorithm.rule(group, Progress(1, True))

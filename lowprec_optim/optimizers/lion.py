@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import lion
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, check_range
+from .settings import GradDtype, MomentDtype, check_range
 
 
 class Lion(Optimizer):
@@ -30,6 +30,7 @@ class Lion(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = {"lr": lr, "betas": tuple(betas), "weight_decay": weight_decay}
         self._check_arguments(defaults)
@@ -38,7 +39,7 @@ class Lion(Optimizer):
                 raise ValueError("decoupled_weight_decay divides by the first lr, which is 0.")
             defaults[lion.DECAY_LR] = float(lr)
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         check_range("learning rate", group["lr"])

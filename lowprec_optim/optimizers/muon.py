@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import muon
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, arguments_in, stock_defaults
+from .settings import GradDtype, MomentDtype, arguments_in, stock_defaults
 
 
 def muon_defaults(adjust_lr_fn: str | None, **arguments: Any) -> dict[str, Any]:
@@ -51,6 +51,7 @@ class Muon(Optimizer, TorchMuon):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = muon_defaults(
             lr=lr,
@@ -63,7 +64,7 @@ class Muon(Optimizer, TorchMuon):
             adjust_lr_fn=adjust_lr_fn,
         )
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         muon_defaults(**arguments_in(group, TorchMuon))

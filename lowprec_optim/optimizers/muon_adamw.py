@@ -12,7 +12,7 @@ from ..rules.base import Algorithm, Group
 from ..state.names import unwrapped
 from .base import Optimizer
 from .muon import check_settings, muon_defaults
-from .settings import MomentDtype, arguments_in, stock_defaults
+from .settings import GradDtype, MomentDtype, arguments_in, stock_defaults
 
 _HEADS = ("lm_head", "head", "classifier", "score", "conv_out")
 _TOP_HEADS = ("fc", "output", "out")  # Deeper in a model, these name hidden layers.
@@ -99,6 +99,7 @@ class MuonAdamW(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         both = {"lr": lr} | ({} if weight_decay is None else {"weight_decay": weight_decay})
         defaults = muon_defaults(
@@ -115,7 +116,7 @@ class MuonAdamW(Optimizer):
         defaults |= {"flatten": False, "muon_defaults": own}
         params = _split(params) if isinstance(params, nn.Module) else params
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     @classmethod
     def _algorithm_of(cls, group: Group) -> Algorithm:

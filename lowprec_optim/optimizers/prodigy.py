@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import prodigy
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, check_betas, check_range
+from .settings import GradDtype, MomentDtype, check_betas, check_range
 
 
 class Prodigy(Optimizer):
@@ -45,6 +45,7 @@ class Prodigy(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -63,7 +64,7 @@ class Prodigy(Optimizer):
             **dict(zip(prodigy.SHARED, (d0, d0, 0.0, 0.0, d0, 0), strict=True)),
         }
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import rmsprop
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, arguments_in, stock_defaults
+from .settings import GradDtype, MomentDtype, arguments_in, stock_defaults
 
 
 class RMSprop(Optimizer, TorchRMSprop):
@@ -35,6 +35,7 @@ class RMSprop(Optimizer, TorchRMSprop):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = stock_defaults(
             TorchRMSprop,
@@ -50,7 +51,7 @@ class RMSprop(Optimizer, TorchRMSprop):
             differentiable=differentiable,
         )
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         stock_defaults(TorchRMSprop, **arguments_in(group, TorchRMSprop))

@@ -9,7 +9,7 @@ from ..engine import weight_swap
 from ..rules import schedule_free
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, check_betas, check_range
+from .settings import GradDtype, MomentDtype, check_betas, check_range
 
 
 class AdamWScheduleFree(Optimizer):
@@ -38,6 +38,7 @@ class AdamWScheduleFree(Optimizer):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -55,7 +56,7 @@ class AdamWScheduleFree(Optimizer):
             "scheduled_lr": 0.0,
         }
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)

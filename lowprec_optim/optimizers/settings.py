@@ -15,6 +15,7 @@ from ..formats.options import OPTIONS, Options, parse_option
 from ..rules.base import Algorithm, Group
 
 MomentDtype = str | torch.dtype | None
+GradDtype = str | torch.dtype | None
 Storage = tuple[MomentDtype, str | None, int | None]
 """The storage options, as a constructor got them."""
 
@@ -24,6 +25,7 @@ PADDLE_VARIABLE = "xpu_adamw_moment_dtype"
 _UNSUPPORTED = ("differentiable", "capturable")
 _MISPLACED = {
     "backend": "is an argument of the optimizer, not of a param group.",
+    "grad_dtype": "is an argument of the optimizer, not of a param group.",
     "max_grad_norm": "is an argument of the optimizer, not of a param group: there it would clip "
     "nothing. Remove that key. ZeroRedundancyOptimizer puts it there, and does not support it, "
     "since each rank's optimizer sees only some gradients: use clip_grad_norm_.",
@@ -160,7 +162,7 @@ def merge(
     """
     merged = {key: own[key] for key in own if key in defaults or key in _NOT_LOADED}
     merged |= {key: copy.deepcopy(value) for key, value in saved.items() if key not in _NOT_LOADED}
-    for key in {"backend", "optim_bits"} - defaults.keys():
+    for key in {"backend", "grad_dtype", "optim_bits"} - defaults.keys():
         merged.pop(key, None)
     for key, default in defaults.items():
         if isinstance(default, tuple) and isinstance(merged.get(key), list):

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 from ..rules import sgd
 from ..rules.base import Group
 from .base import Optimizer
-from .settings import MomentDtype, arguments_in, stock_defaults
+from .settings import GradDtype, MomentDtype, arguments_in, stock_defaults
 
 
 class SGD(Optimizer, TorchSGD):
@@ -33,6 +33,7 @@ class SGD(Optimizer, TorchSGD):
         extra_weight_bits: int | None = None,
         backend: str | None = None,
         max_grad_norm: float | None = None,
+        grad_dtype: GradDtype = None,
     ) -> None:
         defaults = stock_defaults(
             TorchSGD,
@@ -47,7 +48,7 @@ class SGD(Optimizer, TorchSGD):
             fused=fused,
         )
         storage = moment_dtype, second_moment, extra_weight_bits
-        super().__init__(params, defaults, storage, backend, max_grad_norm)
+        super().__init__(params, defaults, storage, backend, max_grad_norm, grad_dtype)
 
     def _check_arguments(self, group: Group) -> None:
         stock_defaults(TorchSGD, **arguments_in(group, TorchSGD))

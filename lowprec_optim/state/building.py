@@ -79,15 +79,20 @@ class _Builder(NamedTuple):
     def _zeros(self, spec: Spec) -> Tensor:
         return self._wrap(self._empty(spec).zero_(), spec)
 
-    def _take(self, shard: Tensor, spec: Spec, borrowed: bool) -> Tensor:
-        """A shard as the state keeps it. It is copied unless it is ours and already in place."""
+    def _take(self, shard: Tensor, spec: Spec, borrowed: Tensor | None) -> Tensor:
+        """A shard as the state keeps it. If it comes from someone else's tensor, it is a copy."""
         weight = shards.local(self.param)
         # A shard that was cut from a whole tensor would keep all of that tensor's memory alive.
-        fits = not shards.is_dtensor(self.param) and shard.device == weight.device
-        if borrowed or not (fits and pieces.dense_like(shard, weight, self.layout.memory_format)):
-            empty = self._empty(spec)
-            shard = empty.copy_(xla.copyable(shard)) if empty.numel() else empty
-        return self._wrap(shard, spec)
+        fits = shard.device == weight.device and not memory.is_slice(shard)
+        fits = fits and pieces.dense_like(shard, weight, self.layout.memory_format)
+        if fits and borrowed is None:
+            return self._wrap(shard, spec)
+        original = shards.local(borrowed)
+        if fits and shards.same_sharding(borrowed, self.param) and memory.can_share(original):
+            # A checkpoint is usually dropped before the next step, and then no copy is ever made.
+            return self._wrap(memory.copy_on_write(original), spec)
+        empty = self._empty(spec)
+        return self._wrap(empty.copy_(xla.copyable(shard)) if empty.numel() else empty, spec)
 
     def _shard(self, tensor: Tensor) -> Tensor:
         return shards.part_like(tensor, self.param)
@@ -110,8 +115,10 @@ class _Builder(NamedTuple):
             needed = {key: shards.local(built[key]) for f in fmt.needs for key in f.tensors}
             stored = stored.convert(fmt, needed)
         parts = (stored if fmt.blocked else stored.each(self._shard)).tensors
-        borrowed = kept and moment.source.borrowed
-        own = {key: self._take(parts[key], spec, borrowed) for key, spec in fmt.tensors.items()}
+        own = {
+            key: self._take(parts[key], spec, moment.sources[key].borrowed if kept else None)
+            for key, spec in fmt.tensors.items()
+        }
         return Stored(fmt, own, stored.scale)
 
     def _factor(self, fmt: Format, moment: Moment | None) -> Stored:
@@ -128,7 +135,7 @@ class _Builder(NamedTuple):
         low = self._shard(source.read())
         same = low.dtype == spec.dtype
         low = low if same else weights.convert_low(low, spec.dtype)
-        return self._take(low, spec, same and source.borrowed)
+        return self._take(low, spec, source.borrowed if same else None)
 
 
 def _completed(entry: Entry, param: Tensor, algorithm: Algorithm, group: Group) -> Entry:

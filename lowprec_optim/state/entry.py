@@ -28,8 +28,8 @@ class Source(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], Tensor]
-    borrowed: bool = False
-    """Whether `read` returns memory that belongs to someone else."""
+    borrowed: Tensor | None = None
+    """If `read` returns memory that belongs to someone else, their tensor."""
     encoded_bytes: int | None = None
     """If `read` decodes the tensor from another library's storage, the size of that storage."""
 
@@ -45,7 +45,7 @@ class Source(NamedTuple):
             return tensor._replace(key=key)
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
             raise CheckpointError(f"{key!r} should be a dense tensor, not {type(tensor).__name__}.")
-        return cls(key, tuple(tensor.shape), tensor.dtype, tensor.detach, borrowed=True)
+        return cls(key, tuple(tensor.shape), tensor.dtype, tensor.detach, borrowed=tensor)
 
     @classmethod
     def number(cls, key: str, value: float, dtype: torch.dtype) -> "Source":

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from ..formats.base import compute_dtype
 from ..formats.options import Options, layout_of
 from ..rules.base import Algorithm, Group
-from ..tensors import memory
+from ..tensors import memory, shards
 from ..transaction import Transaction, Write, commit
 from . import building
 from .entry import Entry
-from .keys import stock_keys
+from .keys import STEP, stock_keys
 from .names import NameTracker
 from .record import Record
 from .view import StateView
@@ -91,6 +91,15 @@ class Store:
         if id(param) not in self._positions:
             raise ValueError("This tensor is not one of the optimizer's parameters.")
         return self._positions[id(param)]
+
+    def has(self, param: Tensor) -> bool:
+        try:
+            return bool(self._position(param))
+        except ValueError:
+            return False
+
+    def step_count(self, param: Tensor) -> int:
+        return int(shards.local(self.state.get(param, {}).get(STEP, 0)))
 
     def group_of(self, param: Tensor) -> Group:
         return self.groups[self._position(param)[0]]

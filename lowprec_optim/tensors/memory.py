@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..torch_private import is_zero_tensor
+from ..torch_private import is_zero_tensor, lazy_clone
 from . import pieces
 from .shards import PLAIN, is_dtensor, local
 from .xla import copyable, on_xla
@@ -33,6 +33,30 @@ def is_freed(tensor: Tensor) -> bool:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     end = (int(tensor.storage_offset()) + last + 1) * tensor.element_size()
     return tensor.untyped_storage().nbytes() < end
+
+
+def is_slice(tensor: Tensor) -> bool:
+    """Whether a tensor is only a part of a larger piece of memory, which others may be using."""
+    return has_address(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes
+
+
+def can_share(tensor: Tensor) -> bool:
+    """Whether `copy_on_write` takes a tensor."""
+    plain = type(tensor) is Tensor and (tensor.is_cpu or tensor.is_cuda) and has_address(tensor)
+    return plain and tensor.numel() > 0 and not (tensor.is_inference() or is_shared(tensor))
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that takes memory only if it, or the original, is written while both still exist."""
+    if not tensor.untyped_storage().resizable():
+        # Such memory, as from torch.load, has no allocator that torch could make the copy with.
+        tensor.data = tensor.detach().clone()
+    return lazy_clone(tensor.detach())
+
+
+def is_capturing() -> bool:
+    """Whether the current CUDA stream is being captured in a graph. This never starts CUDA."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def empty_like(

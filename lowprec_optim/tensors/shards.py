@@ -45,6 +45,16 @@ def process_groups(tensor: Any) -> tuple[Any, ...]:
     )
 
 
+def mesh_device(tensor: Any) -> str:
+    """The type of device that a tensor is used on, even while its shard is offloaded."""
+    return str(tensor.device_mesh.device_type if is_dtensor(tensor) else tensor.device.type)
+
+
+def world_size() -> int:
+    """The number of ranks, or 0 without a process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
+
+
 def parts_along(tensor: Any) -> dict[int, int]:
     """For each dimension that a tensor is sharded along, the number of parts."""
     parts: dict[int, int] = {}

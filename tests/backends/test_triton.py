@@ -101,6 +101,22 @@ def test_it_compiles_to_vector_loads_and_no_fp64(sample, architecture):
         assert 0 < vectors.count("ld") < loads if program.preview else vectors.count("ld") == loads
 
 
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize("gpu", [("cuda", 90, 32), ("hip", "gfx942", 64)], ids=lambda gpu: gpu[0])
+def test_the_kernels_of_8_bit_gradients_compile(gpu):
+    opt = REFERENCE.build(
+        lp.AdamW, [torch.ones(32, 128)], torch.bfloat16, moment_dtype="int8", grad_dtype="int8"
+    )
+    (param,) = params_of(opt)
+    param.sum().backward()
+    param.grad.norm()
+    opt.step()
+    accumulation, unpacking, step = (program for program, _ in opt._stepper.runner._compiled)
+    for program in (accumulation, unpacking, step):
+        code = compile_for(program, "update", *gpu)["ptx" if gpu[0] == "cuda" else "amdgcn"]
+        assert re.search(r"st\.global\.v[24]|store_dwordx[24]", code) and "f64" not in code
+
+
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")
 def test_cpu_tensors_are_refused():
     with pytest.raises(RuntimeError, match="TRITON_INTERPRET"):

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.utils import clip_grad_norm_
 
 import lowprec_optim as lp
+from lowprec_optim.gradients.spent import SpentGrad
 
 from ..helpers import error, flat, params_of, randn
 from .ranks import on_ranks
@@ -106,7 +107,7 @@ def test_fsdp2_steps_in_backward_to_the_bit(offload):
         with handle.paused():
             model(first).square().mean().backward()
         model(second).square().mean().backward()
-        assert all(p.grad is None for p in model.parameters())
+        assert all(isinstance(p.grad._local_tensor, SpentGrad) for p in model.parameters())
         opt.step()
         twin(first).square().mean().backward()
         twin(second).square().mean().backward()
@@ -144,7 +145,7 @@ def test_ranks_may_train_apart_but_not_join_ddp_later():
     (model, opt), (_, ordinary) = pair(plain_model), pair(plain_model, 3)
     opt.step_in_backward()
     assert_identical(everything(fit(model, opt, 3)), everything(ordinary))
-    with pytest.raises(RuntimeError, match="replicas now differ"):
+    with pytest.raises(RuntimeError, match="DDP"):
         fit(torch.nn.parallel.DistributedDataParallel(model), opt, 1)
 
 
@@ -152,13 +153,9 @@ def test_ranks_may_train_apart_but_not_join_ddp_later():
 def test_averaging_gradients_after_backward_is_refused():
     model, opt = pair(plain_model)
     opt.step_in_backward()
-    before = everything(opt)
     model(torch.full((6,), float(dist.get_rank()))).sum().backward()
-    for param in model.parameters():
-        dist.all_reduce(param.grad)
-    with pytest.raises(RuntimeError, match="drift apart"):
-        opt.step()
-    assert_identical(everything(opt), before)
+    with pytest.raises(RuntimeError, match="averaging"):
+        dist.all_reduce(model[0].weight.grad)
 
 
 @pytest.mark.parametrize("cls", [lp.AdamW, torch.optim.AdamW])

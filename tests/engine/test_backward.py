@@ -50,7 +50,7 @@ def fit(model, opt, numbers):
 
 
 def holding(model):
-    return {name for name, p in model.named_parameters() if p.grad is not None}
+    return {name for name, p in model.named_parameters() if type(p.grad) is torch.Tensor}
 
 
 def assert_same_training(ours, ordinary, numbers, left=frozenset()):
@@ -274,8 +274,7 @@ def test_parameters_that_are_added_unfrozen_or_taken_out():
     for model, opt in (ours, ordinary):
         model.once.requires_grad_(True)
         opt.add_param_group({"params": model.embedding.weight, "lr": 0.1})
-    assert_same_training(ours, ordinary, [2], {"embedding.weight", "once.weight"})
-    assert_same_training(ours, ordinary, [4])
+    assert_same_training(ours, ordinary, [2, 4])
     for _, opt in (ours, ordinary):
         del opt.param_groups[0]["params"][0]
     assert_same_training(ours, ordinary, [6], {"twice.weight"})

@@ -93,18 +93,21 @@ class Module(lightning.LightningModule):
         return [opt], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def fit(folder, batches, epochs, **options):
+def fit(folder, batches, epochs, module=None, accumulation=1, **options):
     trainer = lightning.Trainer(
         default_root_dir=folder,
         max_epochs=epochs,
         accelerator="cpu",
         gradient_clip_val=0.01,
+        accumulate_grad_batches=accumulation,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Module(), torch.utils.data.DataLoader(batches, batch_size=None), **options)
+    trainer.fit(
+        module or Module(), torch.utils.data.DataLoader(batches, batch_size=None), **options
+    )
     return trainer
 
 
@@ -119,6 +122,49 @@ def test_lightning_clips_and_resumes_exactly(tmp_path):
     assert_same(opt, by_hand(clip=0.01))
     lp.load(second.lightning_module.optimizers(), tmp_path / "file")
     assert_same(opt, first.optimizers[0], parts=("state", "groups"))
+
+
+def wide_network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(6, 64), nn.Tanh(), nn.Linear(64, 64))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
+def test_8_bit_gradients_are_accumulated_and_clipped_as_in_a_plain_loop(tmp_path):
+    def packing(model):
+        return lp.AdamW(model.parameters(), lr=0.01, grad_dtype="int8")
+
+    class Packing(Module):
+        def configure_optimizers(self):
+            return packing(self.model)
+
+    plain = packing(model := wide_network())
+    for pair in zip(BATCHES[::2], BATCHES[1::2], strict=True):
+        for batch in pair:
+            (model(batch).square().mean() / 2).backward()
+        assert type(model[2].weight.grad).__name__ == "PackedGrad"
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+        plain.step()
+        plain.zero_grad()
+
+    accelerator, model = (
+        accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2),
+        wide_network(),
+    )
+    model, opt = accelerator.prepare(model, packing(model))
+    for batch in BATCHES:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch).square().mean())
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.01)
+            opt.step()
+            opt.zero_grad()
+    accelerator.gradient_accumulation_steps = 1  # All accelerators share it.
+    assert_same(opt.optimizer, plain)
+
+    (module := Packing()).model = wide_network()
+    trainer = fit(tmp_path, BATCHES, epochs=1, module=module, accumulation=2)
+    assert_same(trainer.optimizers[0], plain)
 
 
 def test_the_recipe_for_kohya_is_a_dotted_path_and_literals():

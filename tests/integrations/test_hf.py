@@ -239,16 +239,42 @@ def test_clipping_in_the_step_moves_and_logs_as_trainers_does(tmp_path, limit, o
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_stepping_in_backward_changes_no_bit(tmp_path, accumulation):
     settings = {"max_grad_norm": 0, "gradient_accumulation_steps": accumulation}
-    expected = finish(enabled(tmp_path / "plain", settings, moment_dtype="fp16"))
+    expected = finish(plain := enabled(tmp_path / "plain", settings, moment_dtype="fp16"))
     for checkpoint in (None, tmp_path / "checkpoint-3"):
         run, left = enabled(tmp_path, settings, moment_dtype="fp16", step_in_backward=True), []
         run.create_optimizer().register_step_pre_hook(
-            lambda opt, *_, left=left: left.append(sum(p.grad is not None for p in params_of(opt)))
+            lambda opt, *_, left=left: left.append(
+                sum(type(p.grad) is torch.Tensor for p in params_of(opt))
+            )
         )
         assert_same(opt := finish(run, checkpoint), expected)
-        assert (set(left[1:]), logged_norms(run)) == ({0}, [])
+        assert set(left) == {0}
+        assert logged_norms(run) == pytest.approx(logged_norms(plain), rel=1e-5)
     run.model(torch.arange(4)[None]).logits.sum().backward()
     assert_same(opt, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_in_step": True}], ids=str)
+def test_8_bit_gradients_accumulate_are_clipped_and_resume_exactly(tmp_path, options):
+    def build(folder, **more):
+        args = arguments(folder, gradient_accumulation_steps=4, gradient_checkpointing=True)
+        model = llama(hidden_size=64, intermediate_size=96, vocab_size=64)
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(64, (16, 8))]
+        lp.hf.enable(run := transformers.Trainer(model, args, train_dataset=data), **more)
+        return run
+
+    options = options | {"moment_dtype": "int8", "grad_dtype": "int8"}
+    run, dense, kinds = build(tmp_path, **options), build(tmp_path / "dense"), set()
+    start = weights(run.create_optimizer())
+    run.optimizer.register_step_pre_hook(
+        lambda opt, *_: kinds.update(type(p.grad).__name__ for p in params_of(opt) if p.ndim == 2)
+    )
+    opt = finish(run)
+    assert kinds == {"PackedGrad"}
+    assert error(weights(opt) - start, weights(finish(dense)) - start) < 0.1
+    assert logged_norms(run) == pytest.approx(logged_norms(dense), rel=0.02)
+    assert min(logged_norms(run)) > run.args.max_grad_norm
+    assert_same(finish(build(tmp_path / "resumed", **options), tmp_path / "checkpoint-3"), opt)
 
 
 @pytest.mark.parametrize(

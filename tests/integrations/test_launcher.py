@@ -111,11 +111,14 @@ def test_a_module_gets_every_option_and_only_the_listed_classes(tmp_path):
         print(__name__, __package__, *sys.argv[1:], *opt.active_backends.values())
         print(opt.state[p]["moment2"].dtype, opt.state[p]["weight_low"].dtype)
         print(sum(tensor.nbytes for tensor in opt.state_dict()["state"][0].values()) // 100)
+        p.sum().backward()
+        print(type(p.grad).__name__)
     """
     options = "--moment-dtype fp16 --second-moment linear --extra-weight-bits 8 --backend torch"
+    options += " --grad-dtype int8"
     command = [*RUN, *options.split(), "--replace", "adamw,SGD", "-m", "scripts.train", "-m"]
     result = launch(tmp_path, code, *command, LOWPREC_BACKEND="numba")
-    expected = "__main__ scripts -m torch torch.float16 torch.int8 409"
+    expected = "__main__ scripts -m torch torch.float16 torch.int8 409 PackedGrad"
     assert result.stdout.split() == expected.split(), result.stderr
     assert result.stderr.replace("lowprec-optim: ", "").splitlines() == [
         "replaced torch.optim.AdamW: moments in fp16, 41 kB of state for 8,192 parameters "

@@ -132,6 +132,7 @@ REFUSED = {
     "Prodigy sees one": lambda: engine_of(lp.Prodigy, {"stage": 2}),
     "Free sees one": lambda: engine_of(lp.AdamWScheduleFree, {"stage": 3}),
     "max_grad_norm": lambda: engine_of(lp.AdamW, {"stage": 2, **OFFLOAD}, max_grad_norm=1.0),
+    "grad_dtype": lambda: engine_of(lp.AdamW, {"stage": 2}, grad_dtype="int8"),
     "step_in_backward": lambda: engine_of(lp.Lion, {"stage": 2}, prepare=lp.Lion.step_in_backward),
 }
 

@@ -86,3 +86,15 @@ def test_stepping_in_backward_changes_no_bit(tmp_path, kind, lora):
     settings = {"optim": "adamw_8bit", "max_grad_norm": 0, "gradient_accumulation_steps": 2}
     runs = [trainer(kind, tmp_path, lora, {"step_in_backward": on}, **settings) for on in (0, 1)]
     assert_same(*map(finish, runs))
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("SFT", False), ("DPO", True)])
+def test_8_bit_gradients_train_like_torch_and_resume_exactly(tmp_path, kind, lora):
+    settings, options = {"gradient_accumulation_steps": 4}, {"grad_dtype": "int8"}
+    stock = trainer(kind, tmp_path / "stock", lora, **settings)
+    start, expected = weights(stock.create_optimizer()), weights(finish(stock))
+    opt = finish(run := trainer(kind, tmp_path, lora, options, **settings))
+    assert 1e-3 < error(weights(opt) - start, expected - start) < 0.15
+    assert logged_norms(run) == pytest.approx(logged_norms(stock), rel=0.02)
+    again = trainer(kind, tmp_path / "again", lora, options, **settings)
+    assert_same(finish(again, tmp_path / "checkpoint-3"), opt)

@@ -6,7 +6,6 @@ import weakref
 
 import pytest
 import torch
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from safetensors.torch import load, save
 
 import lowprec_optim as lp
@@ -141,7 +140,8 @@ def test_the_stored_tensors_are_what_moves(moment_dtype):
     opt = build(BY_NAME["AdamW"], moment_dtype)
     state = opt.state[params_of(opt)[0]]
     before = {key: (t.dtype, t.shape) for key, t in stored(state).items() if t.ndim}
-    _optimizer_to_device(opt, torch.device("meta"))
+    lightning = pytest.importorskip("lightning.fabric.utilities.optimizer")
+    lightning._optimizer_to_device(opt, torch.device("meta"))
     assert {
         key: (t.dtype, t.shape) for key, t in stored(state).items() if t.is_meta and t.ndim
     } == before

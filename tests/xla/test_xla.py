@@ -272,3 +272,8 @@ def test_state_that_a_loop_moves_to_the_host_and_back_stays_as_small_and_exact(m
         found = {key: (stored(state)[key].dtype, stored(state)[key].device.type) for key in dtypes}
         assert found == {key: (dtype, device) for key, dtype in dtypes.items()}
     assert_same(train(opt, 1, first=3), train(expected, 1, first=3))
+
+
+def test_8_bit_gradients_are_refused():
+    with pytest.raises(ValueError, match=r"grad_dtype.*XLA"):
+        Target("torch", "xla").build(lp.AdamW, randn([(64, 64)]), grad_dtype="int8")

@@ -120,7 +120,7 @@ class Chunk:
 
     def _element(self, position: ir.Value) -> ir.Value:
         """The index of the element at the start of a block."""
-        if not self.program.layout.blocked:
+        if not self.program.blocked:
             return position
         b, length = self.b, self.row[table.ROW]
         padded = b.and_(b.add(length, I64(BLOCK - 1)), I64(-BLOCK))

@@ -58,7 +58,7 @@ def _update(chunk: Chunk) -> None:
     with chunk.b.if_then(chunk.is_first):
         for fmt, first in firsts.items():
             e.store(chunk.argument[Field.FIRST_SHIFTS], chunk.of_job(fmt), first.to(torch.int8))
-    kind = BlockedTile if chunk.program.layout.blocked else FlatTile
+    kind = BlockedTile if chunk.program.blocked else FlatTile
     peaks = {fmt: Extreme(e) for fmt in formats}
     with chunk.tiles() as tile:
         for fmt, (peak, shift) in kind(chunk, tile, firsts).run(scalars).items():

@@ -163,7 +163,7 @@ class _Chunk:
             self._store(fmt.key, fmt.move(self._load(fmt.key), own, final, phase))
 
     def _tiles(self, body: Callable[[], None]) -> None:
-        e, kind = self.e, BlockedTile if self.program.layout.blocked else FlatTile
+        e, kind = self.e, BlockedTile if self.program.blocked else FlatTile
         with e.block(f"for tile in range({TILES_PER_CHUNK})"):
             e.line(f"start = begin + tile * {TILE}")
             # Without blocks, a tensor is one row. `Schedule` has this condition for a chunk.

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ...formats import weights
 from ...formats.base import GRAD, Extent
+from ...formats.gradient import GRAD_UNIT, SPECS
 from ...formats.layout import LOW
 from ...formats.stored import Stored
 from ..driver import BatchKey, Launches
+from ..packing import accumulation
 from ..program import WEIGHT, Job, Program
 from ..runner import TORCH, Backend
 from .kernel import CHUNK
@@ -37,6 +39,13 @@ _CASES = (
 _SUBNORMAL = _Case("subnormal squares", (72,), size=1e-19, tolerance=1e-3)
 
 
+def _packed(grad: Tensor) -> dict[str, Tensor]:
+    packed = {k: grad.new_zeros(s.shape(grad.shape), dtype=s.dtype) for k, s in SPECS.items()}
+    key = BatchKey(accumulation(grad.dtype), grad.device, TORCH)
+    Launches([(key, Job({WEIGHT: grad, **packed}, 1, ()))]).run()
+    return packed
+
+
 def _job(program: Program, device: torch.device, case: _Case) -> Job:
     """A job with smooth test values. Making it leaves the random generators alone."""
 
@@ -48,6 +57,8 @@ def _job(program: Program, device: torch.device, case: _Case) -> Job:
     tensors |= {WEIGHT: wave(0.3, 0.01 * case.size), LOW: wave(0.5, 40)}
     for position, value in enumerate(case.last_grads):
         tensors[GRAD].view(-1)[-1 - position] = value
+    if GRAD_UNIT in program.tensors:
+        tensors |= _packed(tensors[GRAD])
     for fmt in program.layout.in_order:
         values = wave(1.1, 0.25 * (case.size**2 / 100 if fmt.buffer.squared else case.size))
         stored = Stored.of_floats(fmt.buffer, values).convert(fmt, tensors)
@@ -67,6 +78,9 @@ def _results(program: Program, job: Job) -> Iterator[tuple[Tensor, float, int]]:
     """What a step wrote, with the spacing of its format and how many values may be further off."""
     tensors = {key: tensor.cpu() for key, tensor in job.tensors.items()}
     yield tensors[WEIGHT], torch.finfo(program.weight_dtype).eps, 0
+    if GRAD in program.written:
+        yield tensors[GRAD].float(), 0.0, 2 + tensors[GRAD].numel() // 1000
+        yield tensors[GRAD_UNIT], 0.0, 0
     if LOW in tensors:
         yield weights.widen(tensors[WEIGHT], tensors[LOW]), 2.0**-15, 0
     for fmt in program.layout.formats:

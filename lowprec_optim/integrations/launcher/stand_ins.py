@@ -124,6 +124,7 @@ class StandIn:
         if self.origin:
             return
         if is_ours(self):
+            self.grad_dtype = None
             Store.alive.discard(vars(self).pop("_store"))
         origin: Any = type(self)
         self.__class__ = fallback_class(origin)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
+from ...engine.stepper import stepper_of
 from ...optimizers.schedule_free import AdamWScheduleFree
 from ...state.store import is_ours, unwrap
 from .creating import overriding
@@ -47,7 +48,8 @@ class Loop(TrainerCallback):
         elif self._clips or args.max_grad_norm:
             problem = (
                 "the joint norm is known only after backward. Set max_grad_norm=0 in the "
-                "arguments, and clip each tensor with max_tensor_norm."
+                "arguments, and clip each tensor with max_tensor_norm. Or keep the clipping, and "
+                'save memory with grad_dtype="int8" instead.'
             )
         elif args.fp16:
             problem = "with fp16=True the gradients are still scaled in backward. Use bf16."
@@ -67,10 +69,14 @@ class Loop(TrainerCallback):
                 f"{type(self._trainer).__name__} made its own {type(optimizer).__name__}, and did "
                 "not ask for lp.hf.enable's. Use our class in its create_optimizer."
             )
+        stepper_of(optimizer).refresh_hooks()  # accelerate may have replaced the parameters.
         if self._clips:
             self._clip_in_step(optimizer)
         if self._in_backward:
             self._step_in_backward(optimizer)
+        if handle := stepper_of(optimizer).backward:
+            handle.measures_norm = True
+            self._log_norm_after_step(optimizer, "_get_grad_norm")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A schedule-free optimizer's result is the average of its weights, not the last ones."""
@@ -85,10 +91,13 @@ class Loop(TrainerCallback):
         self._undo.enter_context(overriding(self._trainer, **methods))
 
     def _clip_in_step(self, optimizer: Any) -> None:
+        limit = self._max_grad_norm or max(self._trainer.args.max_grad_norm, 0)
+        optimizer.max_grad_norm = limit or math.inf
+        self._log_norm_after_step(optimizer, "_clip_grad_norm", "_get_grad_norm")
+
+    def _log_norm_after_step(self, optimizer: Any, *methods: str) -> None:
         """Trainer asks for the norm before the step and logs it after, so the step fills it in."""
-        args = self._trainer.args
-        optimizer.max_grad_norm = self._max_grad_norm or max(args.max_grad_norm, 0) or math.inf
-        norm = torch.zeros((), dtype=torch.float32, device=args.device)
+        norm = torch.zeros((), dtype=torch.float32, device=self._trainer.args.device)
 
         def pending(*_: object, **__: object) -> Tensor:
             return norm.fill_(math.nan)  # It stays NaN if GradScaler skips the step.
@@ -96,7 +105,7 @@ class Loop(TrainerCallback):
         def fill(*_: object) -> None:
             norm.copy_(optimizer.grad_norm)
 
-        self._override(_clip_grad_norm=pending, _get_grad_norm=pending)
+        self._override(**dict.fromkeys(methods, pending))
         self._undo.enter_context(optimizer.register_step_post_hook(fill))
 
     def _step_in_backward(self, optimizer: Any) -> None:
@@ -108,5 +117,4 @@ class Loop(TrainerCallback):
             with nullcontext() if trainer.accelerator.sync_gradients else handle.paused():
                 return training_step(*args, **kwargs)
 
-        # The gradients are gone when Trainer asks for their norm, and it would log 0.
-        self._override(training_step=accumulating_step, _get_grad_norm=lambda *_, **__: None)
+        self._override(training_step=accumulating_step)

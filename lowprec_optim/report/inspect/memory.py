@@ -1,12 +1,13 @@
 """What training holds in memory, beside what it would hold with the stock class."""
 
 import math
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ...engine.stepper import Stepper
 from ...formats.base import FLOATS, compute_dtype
 from ...formats.options import Options
 from ...rules.base import Algorithm, Group
@@ -43,16 +44,18 @@ class Memory:
     guessed: bool = False
     """Whether some weight was assumed to be fp32, since its dtype is unknown."""
 
-    def add_weights(self, params: Iterable[Tensor], kept: Container[Tensor] | None) -> None:
-        """`kept` is None unless the optimizer steps in backward. It then has the parameters whose
-        gradients are kept even so. Of the others, one gradient is alive at a time.
-        """
-        sizes = {param: param.numel() * param.element_size() for param in params}
+    def add_weights(self, params: Iterable[Tensor], stepper: Stepper | None) -> None:
+        """Count the weights, and the most that their gradients hold between backward and step."""
+        sizes = {param: param.nbytes for param in params}
         trained = [param for param in sizes if param.requires_grad or param.grad is not None]
-        freed = [] if kept is None else [sizes[param] for param in trained if param not in kept]
+        packer, handle = (stepper.packer, stepper.backward) if stepper else (None, None)
+        held = {param: packer.nbytes(param) if packer else sizes[param] for param in trained}
+        # Of the gradients that are freed in backward, one is alive at a time.
+        freed = [param for param in trained if handle and param not in handle.kept]
+        largest = max(map(sizes.__getitem__, freed), default=0)
         self.elements, self.weights = sum(param.numel() for param in sizes), sum(sizes.values())
         self.stock_gradients = sum(sizes[param] for param in trained)
-        self.gradients = self.stock_gradients - sum(freed) + max(freed, default=0)
+        self.gradients = sum(held.values()) - sum(held[param] for param in freed) + largest
         self.in_backward = bool(freed) and len(freed) == len(trained)
 
     def add_state(

@@ -127,9 +127,8 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
     params = dict(zip(checkpoint.names, (p for g in groups for p in g["params"]), strict=False))
     memory, mixed = Memory(), len(set(checkpoint.algorithms)) > 1
     if params:
-        handle = stepper_of(inner).backward if is_ours(inner) else None
-        kept = handle.kept if handle else None
-        memory.add_weights((p for name, p in params.items() if chosen(name)), kept)
+        stepper = stepper_of(inner) if is_ours(inner) else None
+        memory.add_weights((p for name, p in params.items() if chosen(name)), stepper)
     for algorithm, group, name, entry in checkpoint.walk():
         if chosen(name):
             memory.add_state(entry, algorithm, group, params.get(name))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..formats.base import compute_dtype
-from ..tensors import pieces, xla
+from ..tensors import memory, pieces, xla
 from ..torch_private import foreach_norm
 
 _ROW = 4096
@@ -14,7 +14,7 @@ _LARGE = 32 * _ROW
 
 
 def _is_large_on_cpu(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.numel() >= _LARGE
+    return tensor.is_cpu and tensor.numel() >= _LARGE and memory.addressable(tensor)
 
 
 def _large_cpu_norm(tensor: Tensor) -> Tensor:

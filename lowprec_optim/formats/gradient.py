@@ -1,0 +1,40 @@
+"""A gradient in 8 bits: codes in even steps up to the peak of each block of 128.
+
+An element is its code times its block's unit. Decoding is linear in the unit, even for inf and NaN,
+so a gradient is multiplied by a number by multiplying its units alone.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .base import GRAD, Extent, Ops, Spec, Tensors
+from .block8 import LIFT, dithered
+
+GRAD_UNIT = "grad_unit"
+SPECS = {GRAD: Spec(torch.int8), GRAD_UNIT: Spec(torch.float32, Extent.BLOCK)}
+
+_LARGEST, _INFINITE, _NAN = 126, 127, -128
+"""The largest code of a finite element, and the codes of inf and NaN."""
+_LEAST_PEAK = 2.0**-110
+
+
+def decode(tensors: Tensors) -> Tensor:
+    """The gradient in fp32."""
+    code = tensors[GRAD].to(torch.int32).to(torch.float32)
+    # The first factor is 0 for NaN's code alone, and 0 times inf is NaN.
+    nonfinite = (code - _NAN) * code * math.inf
+    return torch.where(code.abs() < _INFINITE, code, nonfinite) * tensors[GRAD_UNIT]
+
+
+def encode(value: Tensor, ops: Ops) -> dict[str, Tensor]:
+    """Round fp32 values with dither, so that each is right on average."""
+    size = value.abs()
+    peak = ops.block_max(torch.where(size < math.inf, size, _LEAST_PEAK))
+    # The unit is a little too large, so that no rounding can carry the peak on to inf's code.
+    unit = peak.clamp(min=_LEAST_PEAK) * ((1 + 2.0**-20) / _LARGEST)
+    code = dithered(value * (1.0 / unit), ops).clamp(LIFT - _INFINITE, LIFT + _INFINITE)
+    code = torch.where(value == value, code, LIFT + _NAN)
+    # A block of zeros gets the unit 0, which clipping cannot turn into a slow subnormal.
+    return {GRAD: code.to(torch.int32).to(torch.int8), GRAD_UNIT: torch.where(peak > 0, unit, 0.0)}

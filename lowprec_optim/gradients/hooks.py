@@ -1,0 +1,81 @@
+"""Being told whenever autograd has accumulated the gradient of one of an optimizer's parameters."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from .. import torch_private
+from ..state.store import Store
+from ..tensors import shards
+
+_MARKER = "_lowprec_marker"
+_all_hooks: "weakref.WeakSet[GradientHooks]" = weakref.WeakSet()
+
+
+def _keep_hooks_working(param: Tensor) -> None:
+    """`Module.to` may swap a parameter's contents with a new tensor's, which silences its hooks.
+
+    It swaps their attributes too, and then drops that tensor. So the death of an attribute tells
+    that a swap has happened. The attribute has a type that even a weights-only pickle may hold.
+    """
+    torch_private.reattach_gradient_hooks(param)
+    swaps = shards.is_dtensor(param) or torch.__future__.get_swap_module_params_on_conversion()
+    if swaps and _MARKER not in vars(param):
+        marker = vars(param)[_MARKER] = OrderedDict[object, object]()
+        weakref.finalize(marker, _after_swap, id(param))
+
+
+def _after_swap(key: int) -> None:
+    for hooks in list(_all_hooks):
+        if (param := hooks.params.get(key)) is not None:
+            _keep_hooks_working(param)
+
+
+class GradientHooks:
+    """The hooks go away with the optimizer."""
+
+    def __init__(self, store: Store, on_gradient: Callable[[Tensor], None]) -> None:
+        self._store, self._on_gradient = store, on_gradient
+        self.params: dict[int, Tensor] = {}
+        """The hooked parameters by their `id`. A weak reference would make a swap raise."""
+        self._handles: dict[int, RemovableHandle] = {}
+        self._finalizer = weakref.finalize(store.optimizer, self._keep_only, {})
+        _all_hooks.add(self)
+
+    @property
+    def active(self) -> bool:
+        return self._finalizer.alive
+
+    def remove(self) -> None:
+        self._finalizer()
+
+    def refresh(self) -> None:
+        """Follow the groups as they now are. Frozen parameters get a hook too, for later."""
+        params = self._store.params() if self.active else ()
+        floats = (param for param in params if param.is_leaf and param.is_floating_point())
+        self._keep_only({id(param): param for param in floats if not param.is_inference()})
+        for key, param in self.params.items():
+            if key not in self._handles:
+                requires_grad = param.requires_grad
+                param.requires_grad_()
+                self._handles[key] = param.register_post_accumulate_grad_hook(self._call)
+                param.requires_grad_(requires_grad)
+            _keep_hooks_working(param)
+
+    def _keep_only(self, params: dict[int, Tensor]) -> None:
+        for key in self._handles.keys() - params.keys():
+            self._handles.pop(key).remove()
+        self.params = params
+
+    @torch_private.disable_dynamo
+    def _call(self, param: Tensor) -> None:
+        if param.grad is None or not self._store.has(param):
+            return
+        # Up to torch 2.12, FSDP2 calls the hooks while it is still offloading the gradient.
+        if (device := shards.mesh_device(param)) != "cpu" and shards.local(param).is_cpu:
+            torch.get_device_module(device).current_stream().synchronize()
+        self._on_gradient(param)
