@@ -4,6 +4,7 @@ Goals: no bias, and an error of at most 3% at 8 micro-batches and 8% at 64. Exit
 missed.
 """
 
+import statistics
 import sys
 
 import torch
@@ -19,23 +20,31 @@ GOALS = {8: 0.03, 64: 0.08}
 PACKED = 'grad_dtype="int8"'
 
 
-def compare(sums: list[Tensor], exact: list[Tensor]) -> dict[str, float]:
-    """The gain is the sum's projection on the exact one, less 1. Unbiased rounding leaves it 0."""
-    rows = []
-    for found, true in zip(sums, exact, strict=True):
-        gap = found.double() - true
-        rows.append(torch.stack([gap.square().sum(), (gap * true).sum(), true.square().sum()]))
-    gaps, products, squares = torch.stack(rows).T
-    return {
-        "error": float((gaps.sum() / squares.sum()).sqrt()),
-        "worst tensor": float((gaps / squares).max().sqrt()),
-        "gain": float(products.sum() / squares.sum()),
-    }
+def errors(sums: list[Tensor], exact: list[Tensor]) -> dict[str, float]:
+    """Relative L2 errors."""
+    gaps = torch.stack([(found - true).norm() for found, true in zip(sums, exact, strict=True)])
+    norms = torch.stack([true.norm() for true in exact])
+    return {"all tensors": float(gaps.norm() / norms.norm()), "worst": float((gaps / norms).max())}
+
+
+def bias(parts: list[Tensor], steps: int = 200) -> tuple[float, float]:
+    """By how much the sum is too long in the exact sum's direction, as a mean over many steps with
+    the same micro-batches, and the standard error of that mean.
+    """
+    param, exact, gains = torch.zeros_like(parts[0], requires_grad=True), sum(parts), []
+    opt = lp.SGD([param], grad_dtype="int8")
+    for _ in range(steps):
+        for part in parts:
+            param.backward(part)
+        gains.append(float(((param.grad - exact) * exact).sum() / (exact * exact).sum()))
+        opt.step()
+        opt.zero_grad()
+    return statistics.mean(gains), statistics.stdev(gains) / steps**0.5
 
 
 def main() -> bool:
     torch.manual_seed(0)
-    task, results = tasks.distilgpt2(0), {}
+    task, results, samples, rows = tasks.distilgpt2(0), {}, [], []
     params = [param for param in task.model.parameters() if param.ndim == 2]
     exact = [torch.zeros_like(param, dtype=torch.float64) for param in params]
     # Autograd sums each micro-batch's gradient into these, as it would into bf16 weights.
@@ -46,17 +55,23 @@ def main() -> bool:
     _optimizer = lp.SGD(twins[PACKED], grad_dtype="int8")
     for count in range(1, max(GOALS) + 1):
         grads = torch.autograd.grad(loss_of(task.model, task.batch(count)), params)
+        rows = rows or [grad.norm(dim=1).topk(4).indices for grad in grads]
+        samples.append(torch.cat([g[own, :768] for g, own in zip(grads, rows, strict=True)]))
         for total, grad in zip(exact, grads, strict=True):
             total += grad
         for name, own in twins.items():
             torch.autograd.backward(own, [grad.bfloat16() for grad in grads])
             if count in GOALS:
-                results[f"{count}, {name}"] = compare([twin.grad for twin in own], exact)
-    rows = [(key, *(f"{value:.3%}" for value in row.values())) for key, row in results.items()]
-    print_table(("micro-batches, summed in", "error", "worst tensor", "gain"), rows)
+                results[f"{count}, {name}"] = errors([twin.grad for twin in own], exact)
+    table = [(key, *(f"{value:.1%}" for value in row.values())) for key, row in results.items()]
+    print_table(("micro-batches, summed in", "all tensors", "worst tensor"), table)
     record("gradients", results, torch.device("cpu"))
-    packed = [(results[f"{count}, {PACKED}"], goal) for count, goal in GOALS.items()]
-    return all(row["error"] <= goal and abs(row["gain"]) < 1e-3 for row, goal in packed)
+    met = True
+    for count, goal in GOALS.items():
+        mean, error = bias(samples[:count])
+        print(f"Bias of each tensor's four largest rows at {count}: {mean:+.3%} +- {error:.3%}")
+        met &= results[f"{count}, {PACKED}"]["worst"] <= goal and abs(mean) < 3 * error
+    return met
 
 
 if __name__ == "__main__":

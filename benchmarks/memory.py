@@ -63,7 +63,7 @@ BYTE_GOALS = {f"fp32, {BOTH}": 7.3, f"bf16, {BOTH}": 5.3, f"bf16, {IN_BACKWARD}"
 def training(
     recipe: Recipe, device: torch.device, layers: int = LAYERS, length: int = CONTEXT
 ) -> tuple[nn.Module, Callable[[], None]]:
-    """A transformer that was never in a wider dtype, and one step on micro-batches of one sequence."""
+    """A transformer that was never in a wider dtype, and a step on batches of one sequence."""
     with torch.device("meta"):
         model = TinyLM(WIDTH)
         model.blocks = nn.Sequential(*(Block(WIDTH) for _ in range(layers)))

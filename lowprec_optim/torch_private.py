@@ -34,10 +34,15 @@ def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: t
 
 
 def wrapper_view(cls: Any, like: Tensor, device: torch.device) -> Any:
-    """`wrapper_tensor`, with the shape, strides, offset and dtype of another tensor."""
-    return Tensor._make_wrapper_subclass(
+    """`wrapper_tensor`, with the shape, strides, offset and dtype of another tensor.
+
+    C++ code that asks for its memory to write to raises, where it would otherwise crash.
+    """
+    tensor = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 set_data: Callable[[Tensor, Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
@@ -76,9 +81,14 @@ def operator_name(operator: Any) -> str:
     return str(operator._schema.name.partition("::")[2])
 
 
+def is_collective(operator: Any) -> bool:
+    """Whether an operator communicates, and may write to its arguments without declaring it."""
+    return operator.namespace == "c10d" and operator_name(operator) != "send"
+
+
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator may write to. Collectives do not declare theirs."""
-    if operator.namespace == "c10d":
+    """The arguments that an operator may write to."""
+    if is_collective(operator):
         return list(args)
     declared = operator._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
@@ -87,7 +97,7 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 def wait_for_collective(operator: Any, result: Any) -> None:
     """If an operator has started a collective, wait for its end."""
-    if operator.namespace == "c10d":
+    if is_collective(operator):
         work = torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result)
         if work is not None:
             work.wait()

@@ -10,8 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,8 +19,9 @@ from ..gradients.hooks import GradientHooks
 from ..gradients.spent import INSTEAD, SpentGrad, spend
 from ..state.store import Store
 from ..tensors import memory, shards
-from ..torch_private import after_backward, current_backward, version_of
+from ..torch_private import version_of
 from . import backward_conflicts, clipping
+from .stepped_weights import SteppedWeights
 from .stepper import Stepper
 
 _handles: "weakref.WeakSet[BackwardHandle]" = weakref.WeakSet()
@@ -54,7 +54,7 @@ class BackwardHandle:
         self.kept: set[Tensor] = set()
         """The parameters whose gradients are kept: they accumulate, or the weights share memory."""
         self._pauses = 0
-        self._parts: Counter[Tensor] | None = None
+        self._expected_parts: Counter[Tensor] | None = None
         """In how many parts each gradient arrives. None until that is known.
 
         Reentrant checkpoints deliver a shared weight's gradient in parts. If the program has
@@ -74,7 +74,8 @@ class BackwardHandle:
     def _check_unclaimed(self) -> None:
         def claimed() -> bool:
             own = set(map(id, self._store.params()))
-            return any(not own.isdisjoint(handle._hooks.params) for handle in _handles)
+            others = (handle._hooks for handle in _handles if handle._hooks.active)
+            return any(not own.isdisjoint(hooks.params) for hooks in others)
 
         if claimed():
             gc.collect()  # The other optimizer may be garbage.
@@ -101,10 +102,10 @@ class BackwardHandle:
 
     def refresh(self) -> None:
         """Follow the groups as they now are."""
-        self._listed = Counter(self._store.params())
-        self._overlapping = memory.overlapping(list(self._listed))
+        self._times_listed = Counter(self._store.params())
+        self._overlapping = memory.overlapping(list(self._times_listed))
         """Backward may still read such a weight through the other, so it must wait."""
-        self.kept = (self.kept | self._overlapping) & self._listed.keys()
+        self.kept = (self.kept | self._overlapping) & self._times_listed.keys()
         self._hooks.refresh()
 
     def begin_step(self) -> None:
@@ -112,11 +113,10 @@ class BackwardHandle:
         for param in self._stepped:
             if isinstance(shards.local(param.grad), SpentGrad):
                 param.grad = None
-        self._stepped, self._arrived = {}, Counter[Tensor]()
-        self._versions: dict[Tensor, int] = {}
-        """The version that each stepped weight had when backward ended."""
+        self._stepped, self._arrived_parts = {}, Counter[Tensor]()
+        self._weights = SteppedWeights()
         self._norms = clipping.Norms()
-        self._used: list[dict[str, Any]] | None = None
+        self._first_settings: list[dict[str, Any]] | None = None
         """The settings at the step's first update."""
 
     def note_zero_grad(self, set_to_none: bool) -> None:
@@ -127,19 +127,23 @@ class BackwardHandle:
 
     def _on_gradient(self, param: Tensor) -> None:
         with self._store.lock:  # Each device's backward has its own thread.
-            self._check_untouched(param)
+            self._check_not_dropped(param)
             if self._pauses or param in self._overlapping:
                 self.kept.add(param)
                 return
-            if self._parts is None and not self._arrived:
+            if self._expected_parts is None and not self._arrived_parts:
                 backward_conflicts.refuse_replicas(self._store.params())
-                self._parts = None if backward_conflicts.has_reentrant_checkpoints() else Counter()
-            self._arrived[param] += 1
-            if self._parts is not None and self._arrived[param] >= self._parts[param]:
-                self._used = self._used or _settings(self._store)
+                self._expected_parts = (
+                    None if backward_conflicts.has_reentrant_checkpoints() else Counter()
+                )
+            self._arrived_parts[param] += 1
+            if (
+                self._expected_parts is not None
+                and self._arrived_parts[param] >= self._expected_parts[param]
+            ):
+                self._first_settings = self._first_settings or _settings(self._store)
                 self._update(param)
-                if current_backward() != -1:
-                    after_backward(partial(self._note_version, param))
+                self._weights.add(param)
 
     def _update(self, param: Tensor) -> None:
         if self._stepper.packer:
@@ -147,26 +151,24 @@ class BackwardHandle:
         clip = None if self._limit is None else clipping.clip([param], self._limit)
         if self.measures_norm:
             self._norms.add([param])
-        selection = [(self._store.group_of(param), [param] * max(1, self._listed[param]))]
+        selection = [(self._store.group_of(param), [param] * max(1, self._times_listed[param]))]
         self._stepper.step(selection, clip)
         self._stepped[param] = spend(param, self._store.name(param))
-
-    def _note_version(self, param: Tensor) -> None:
-        """This waits for the end of backward, since views of one tensor share their version."""
-        self._versions[param] = version_of(param)
 
     def end_step(self) -> None:
         """The work of `optimizer.step()`: check what backward did, and step what it did not."""
         try:
             for param in self._stepped:
-                self._check_untouched(param)
+                self._check_not_dropped(param)
+            if (changed := self._weights.first_changed()) is not None:
+                self._refuse(changed, "it was then changed before optimizer.step()")
             for param, group in self._store.with_state():
                 if getattr(self._store.state[param], "pending", False):
                     self._store.settle(param, group)
-            if self._parts is None and self._arrived:
-                self._parts = self._arrived
-            self._listed = Counter(self._store.params())
-            for param in self._listed:
+            if self._expected_parts is None and self._arrived_parts:
+                self._expected_parts = self._arrived_parts
+            self._times_listed = Counter(self._store.params())
+            for param in self._times_listed:
                 if param.grad is None and param in self._zeroed:
                     param.grad = torch.zeros_like(param)
                 if param.grad is not None and param not in self._stepped:
@@ -179,23 +181,19 @@ class BackwardHandle:
             self._ever_stepped.update(self._stepped)
             self.begin_step()
 
-    def _check_untouched(self, param: Tensor) -> None:
-        if (spent := self._stepped.get(param)) is None:
-            return
-        if shards.local(param.grad) is not spent or spent.is_zeroed:
-            problem = (
-                "its gradient was then dropped or replaced before optimizer.step(), as if to skip "
-                "or to edit it. That came too late: load the model and the optimizer to undo the "
-                f"step. {INSTEAD}"
-            )
-        elif self._versions.get(param) not in (None, version_of(param)):
-            problem = f"it was then changed before optimizer.step(). {INSTEAD}"
-        else:
-            return
-        raise RuntimeError(f"{self._store.name(param)!r} has stepped in backward, and {problem}")
+    def _check_not_dropped(self, param: Tensor) -> None:
+        spent = self._stepped.get(param)
+        if spent is not None and (shards.local(param.grad) is not spent or spent.is_zeroed):
+            self._refuse(param, "its gradient was then dropped or replaced before optimizer.step()")
+
+    def _refuse(self, param: Tensor, what: str) -> NoReturn:
+        raise RuntimeError(
+            f"{self._store.name(param)!r} has stepped in backward, and {what}. That came too late: "
+            f"load the model and the optimizer to undo the step. {INSTEAD}"
+        )
 
     def _check_settings(self) -> None:
-        for used, now in zip(self._used or (), _settings(self._store), strict=False):
+        for used, now in zip(self._first_settings or (), _settings(self._store), strict=False):
             if changed := [key for key in used if used[key] != now[key]]:
                 raise RuntimeError(
                     f"{changed} changed between backward and optimizer.step(), after "

@@ -35,6 +35,17 @@ def dithered(position: Tensor, ops: Ops) -> Tensor:
     return position + from_bits(noise + _LIFT_BITS)
 
 
+def among_squares(value: Tensor, factor: Tensor) -> Tensor:
+    """The position of `value * factor` on the grid `sign * code**2`.
+
+    It is linear between two squares, since dithering the root would make every value too large.
+    """
+    square = value.abs() * factor
+    below = square.sqrt().to(torch.int32).to(torch.float32)
+    position = below + (square - below * below) / (2 * below + 1)
+    return torch.where(value < 0, -position, position)
+
+
 class Block8(Format):
     name = "int8"
     blocked = True
@@ -176,11 +187,7 @@ class Mean8(Block8):
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         value = self._in_fp32(value)
         peak = self._peak(value, ops)
-        square = value.abs() * (_LARGEST_CODE**2 / peak)
-        # Dithered between two squares. Dithering the root would make every value too large.
-        below = square.sqrt().to(torch.int32).to(torch.float32)
-        position = below + (square - below * below) / (2 * below + 1)
-        return self._stored(torch.where(value < 0, -position, position), peak, ops)
+        return self._stored(among_squares(value, _LARGEST_CODE**2 / peak), peak, ops)
 
 
 @dataclass(frozen=True, kw_only=True)

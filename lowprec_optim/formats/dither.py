@@ -62,6 +62,11 @@ def offsets(step: int) -> tuple[int, ...]:
     return tuple([wrap(step * stride + start) for stride, start in walks])
 
 
+def independent_seed(number: int) -> int:
+    """An argument for `offsets` whose phases are unrelated to any step's or other number's."""
+    return -number << max(_EPOCH_BITS)
+
+
 def walk(index: Tensor) -> Tensor:
     """The part of the phase that depends on the element. Linear in the int32 index."""
     return index * INDEX_STRIDE

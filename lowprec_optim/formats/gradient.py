@@ -1,7 +1,8 @@
-"""A gradient in 8 bits: codes in even steps up to the peak of each block of 128.
+"""A gradient in 8 bits: each element is `sign * code**2` times the unit of its block of 128.
 
-An element is its code times its block's unit. Decoding is linear in the unit, even for inf and NaN,
-so a gradient is multiplied by a number by multiplying its units alone.
+The squares put more of the grid near zero, since real gradients have a few large elements among
+many small ones. Decoding is linear in the unit, even for inf and NaN, so a gradient is multiplied
+by a number by multiplying its units alone.
 """
 
 import math
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .base import GRAD, Extent, Ops, Spec, Tensors
-from .block8 import LIFT, dithered
+from .block8 import LIFT, among_squares, dithered
 
 GRAD_UNIT = "grad_unit"
 SPECS = {GRAD: Spec(torch.int8), GRAD_UNIT: Spec(torch.float32, Extent.BLOCK)}
@@ -25,16 +26,17 @@ def decode(tensors: Tensors) -> Tensor:
     code = tensors[GRAD].to(torch.int32).to(torch.float32)
     # The first factor is 0 for NaN's code alone, and 0 times inf is NaN.
     nonfinite = (code - _NAN) * code * math.inf
-    return torch.where(code.abs() < _INFINITE, code, nonfinite) * tensors[GRAD_UNIT]
+    return torch.where(code.abs() < _INFINITE, code * code.abs(), nonfinite) * tensors[GRAD_UNIT]
 
 
 def encode(value: Tensor, ops: Ops) -> dict[str, Tensor]:
     """Round fp32 values with dither, so that each is right on average."""
-    size = value.abs()
-    peak = ops.block_max(torch.where(size < math.inf, size, _LEAST_PEAK))
+    finite = value.abs() < math.inf
+    peak = ops.block_max(torch.where(finite, value.abs(), _LEAST_PEAK))
     # The unit is a little too large, so that no rounding can carry the peak on to inf's code.
-    unit = peak.clamp(min=_LEAST_PEAK) * ((1 + 2.0**-20) / _LARGEST)
-    code = dithered(value * (1.0 / unit), ops).clamp(LIFT - _INFINITE, LIFT + _INFINITE)
+    unit = peak.clamp(min=_LEAST_PEAK) * ((1 + 2.0**-19) / _LARGEST**2)
+    position = torch.where(finite, among_squares(value, 1.0 / unit), value)
+    code = dithered(position, ops).clamp(LIFT - _INFINITE, LIFT + _INFINITE)
     code = torch.where(value == value, code, LIFT + _NAN)
     # A block of zeros gets the unit 0, which clipping cannot turn into a slow subnormal.
     return {GRAD: code.to(torch.int32).to(torch.int8), GRAD_UNIT: torch.where(peak > 0, unit, 0.0)}

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,10 +18,10 @@ _all_hooks: "weakref.WeakSet[GradientHooks]" = weakref.WeakSet()
 
 
 def _keep_hooks_working(param: Tensor) -> None:
-    """`Module.to` may swap a parameter's contents with a new tensor's, which silences its hooks.
+    """`Module.to` may call `torch.utils.swap_tensors`, after which a parameter's hooks are silent.
 
-    It swaps their attributes too, and then drops that tensor. So the death of an attribute tells
-    that a swap has happened. The attribute has a type that even a weights-only pickle may hold.
+    The swap moves the parameter's attributes to a temporary tensor. So when a marker among them is
+    freed, a swap has happened. An `OrderedDict` takes weak references, and any pickle may hold one.
     """
     torch_private.reattach_gradient_hooks(param)
     swaps = shards.is_dtensor(param) or torch.__future__.get_swap_module_params_on_conversion()
@@ -35,6 +36,16 @@ def _after_swap(key: int) -> None:
             _keep_hooks_working(param)
 
 
+def _remove(handles: dict[int, RemovableHandle], keep: Container[int] = ()) -> None:
+    for key in [key for key in handles if key not in keep]:
+        handles.pop(key).remove()
+
+
+def _call_if_alive(method: Callable[[], Callable[[Tensor], None] | None], param: Tensor) -> None:
+    if call := method():
+        call(param)
+
+
 class GradientHooks:
     """The hooks go away with the optimizer."""
 
@@ -43,7 +54,8 @@ class GradientHooks:
         self.params: dict[int, Tensor] = {}
         """The hooked parameters by their `id`. A weak reference would make a swap raise."""
         self._handles: dict[int, RemovableHandle] = {}
-        self._finalizer = weakref.finalize(store.optimizer, self._keep_only, {})
+        # It must not hold the parameters, whose other hooks may refer to the optimizer.
+        self._finalizer = weakref.finalize(store.optimizer, _remove, self._handles)
         _all_hooks.add(self)
 
     @property
@@ -57,19 +69,17 @@ class GradientHooks:
         """Follow the groups as they now are. Frozen parameters get a hook too, for later."""
         params = self._store.params() if self.active else ()
         floats = (param for param in params if param.is_leaf and param.is_floating_point())
-        self._keep_only({id(param): param for param in floats if not param.is_inference()})
+        self.params = {id(param): param for param in floats if not param.is_inference()}
+        _remove(self._handles, keep=self.params)
+        # The garbage collector cannot see through a hook, so it must not hold the parameters.
+        hook = partial(_call_if_alive, weakref.WeakMethod(self._call))
         for key, param in self.params.items():
             if key not in self._handles:
                 requires_grad = param.requires_grad
                 param.requires_grad_()
-                self._handles[key] = param.register_post_accumulate_grad_hook(self._call)
+                self._handles[key] = param.register_post_accumulate_grad_hook(hook)
                 param.requires_grad_(requires_grad)
             _keep_hooks_working(param)
-
-    def _keep_only(self, params: dict[int, Tensor]) -> None:
-        for key in self._handles.keys() - params.keys():
-            self._handles.pop(key).remove()
-        self.params = params
 
     @torch_private.disable_dynamo
     def _call(self, param: Tensor) -> None:

@@ -21,7 +21,7 @@ from .sums import PackedSum
 
 
 class PackedGrad(Tensor):
-    """Its shape, strides and offset say which elements of the contiguous sum it shows."""
+    """Its shape, strides and offset say which elements of the sum's dense copy it shows."""
 
     packed: PackedSum
 
@@ -37,11 +37,11 @@ class PackedGrad(Tensor):
 
     @classmethod
     def of(cls, packed: PackedSum, dtype: torch.dtype) -> "PackedGrad":
-        return cls(packed, torch.empty(packed.shape, dtype=dtype, device="meta"))
+        return cls(packed, packed.meta.to(dtype))
 
     @property
     def is_whole(self) -> bool:
-        return self.shape == self.packed.shape and self.is_contiguous()
+        return self.shape == self.packed.meta.shape and self.stride() == self.packed.meta.stride()
 
     def within(self, dense: Tensor) -> Tensor:
         """The elements that this tensor shows, as a view of a dense copy of the whole sum."""
@@ -62,12 +62,14 @@ class PackedGrad(Tensor):
             return _one_at_a_time(func, name, args, kwargs)
         if torch.Tag.inplace_view in func.tags and name != "detach_":
             raise RuntimeError(f"{name} cannot change the shape of an 8-bit gradient. {_CLONE}")
+        if name.startswith("recv_"):
+            raise RuntimeError(f"An 8-bit gradient cannot be a buffer to receive into. {_CLONE}")
         if func.is_view and isinstance(args[0], PackedGrad):
             return _view(func, args, kwargs)
         result = _shortcut(name, args, kwargs)
         return _on_dense_copies(func, args, kwargs) if result is NotImplemented else result
 
-    # torch does not dispatch the rest, since it takes a tensor to have memory.
+    # The rest bypass `__torch_dispatch__`, and would read the tensor's memory directly.
 
     @property
     def data(self) -> Tensor:
@@ -85,8 +87,10 @@ class PackedGrad(Tensor):
         torch_private.set_data(self, PackedGrad.of(packed, tensor.dtype))
         self.packed = packed
 
-    def data_ptr(self) -> int:
-        raise RuntimeError(f"An 8-bit gradient has no dense memory to point to. {_CLONE}")
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise RuntimeError(f"An 8-bit gradient has no dense memory to point to or share. {_CLONE}")
+
+    data_ptr = share_memory_ = __dlpack__ = _refuse
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.dense().numpy(force=force)
@@ -127,7 +131,7 @@ def stored_tensor_of(grad: Tensor) -> Tensor:
 
 def _view(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor, *others = args
-    whole = torch.empty(tensor.packed.shape, dtype=tensor.dtype, device="meta")
+    whole = tensor.packed.meta.to(tensor.dtype)
 
     def wrap(view: Tensor) -> Tensor:
         if view.dtype != tensor.dtype or view.is_neg():
@@ -159,7 +163,7 @@ def _on_dense_copies(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _one_at_a_time(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operation on lists of tensors, with no more than one dense copy alive."""
-    results, count = [], len(args[0])
+    results, count = [], next(len(arg) for arg in args if isinstance(arg, list))
     if name.startswith("_foreach_addc") and isinstance(args[-1], Tensor):
         return _on_dense_copies(func, args, kwargs)  # That tensor has a number for each item.
     for index in range(count):
@@ -195,7 +199,7 @@ def _multiply(grad: PackedGrad, factor: Any) -> Any:
 def _divide(grad: PackedGrad, divisor: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode or not _is_number(divisor):
         return NotImplemented
-    return _multiply(grad, torch.as_tensor(divisor).float().reciprocal())
+    return _multiply(grad, torch.as_tensor(divisor, dtype=torch.float32).reciprocal())
 
 
 def _is_number(value: object) -> bool:

@@ -46,12 +46,27 @@ def _is_worth_packing(param: Tensor) -> bool:
     return narrow and not blocks.obstacle(param.shape, param)
 
 
-def _can_pack(param: Tensor, grad: Tensor) -> bool:
-    """A gradient that is a slice of someone's flat buffer has to stay there."""
-    shard = shards.local(grad)
-    if type(shard) is not Tensor or not memory.has_address(shard) or grad.requires_grad:
+def _is_in_use(param: Tensor) -> bool:
+    """Whether the program holds a parameter's dense gradient, or a flat buffer that contains it.
+    Such a gradient has to stay, since it may be zeroed or averaged through that reference.
+    """
+    assert param.grad is not None
+    alias, original = param.grad.detach(), weakref.ref(param.grad)
+    param.grad = None
+    param.grad = alias if (held := original()) is None else held
+    return held is not None or memory.is_slice(alias)
+
+
+def _can_pack(param: Tensor) -> bool:
+    if param.grad is None or param.grad.requires_grad or not _is_worth_packing(param):
         return False
-    return shards.same_sharding(grad, param) and (shard is not grad or not memory.is_slice(shard))
+    if type(shards.local(param.grad)) is not Tensor or not memory.has_address(
+        shards.local(param.grad)
+    ):
+        return False
+    if shards.is_dtensor(param):
+        return shards.same_sharding(param.grad, param)
+    return not _is_in_use(param)
 
 
 class Packer:
@@ -93,7 +108,7 @@ class Packer:
         backward = torch_private.current_backward()
         if shards.world_size() > 1 and backward not in (-1, self._last_backward):
             self._last_backward = backward
-            # Queued twice over, it runs after DDP has written the averages back.
+            # The first callback queues the second, which so runs after DDP's, that writes averages.
             torch_private.after_backward(partial(torch_private.after_backward, self._pack_others))
 
     def _pack_others(self) -> None:
@@ -107,10 +122,9 @@ class Packer:
 
     def _new_sum(self, param: Tensor) -> PackedSum | None:
         """An empty sum, if the parameter has a dense gradient that should be packed."""
-        grad = param.grad
-        if grad is None or not (_can_pack(param, grad) and _is_worth_packing(param)):
+        if not _can_pack(param):
             return None
-        return PackedSum(shards.local(grad), self._kernels, self._store.step_count(param))
+        return PackedSum(shards.local(param.grad), self._kernels, self._store.step_count(param))
 
     def _install(self, param: Tensor, packed: PackedSum) -> None:
         assert param.grad is not None

@@ -31,12 +31,13 @@ class SpentGrad(Tensor):
     """Zeroing does not raise at once, since code that recovers from an error may begin with it."""
 
     @torch.inference_mode(False)
-    def __new__(cls, like: Tensor, name: str) -> "SpentGrad":
-        tensor: SpentGrad = torch_private.wrapper_tensor(cls, like.shape, like.dtype, like.device)
+    def __new__(cls, weight: Tensor, dtype: torch.dtype, name: str) -> "SpentGrad":
+        like = torch.empty_strided(weight.shape, weight.stride(), dtype=dtype, device="meta")
+        tensor: SpentGrad = torch_private.wrapper_view(cls, like, weight.device)
         tensor.param_name = name
         return tensor
 
-    def __init__(self, like: Tensor, name: str) -> None:
+    def __init__(self, weight: Tensor, dtype: torch.dtype, name: str) -> None:
         pass
 
     __torch_function__ = torch_private.no_torch_function
@@ -54,13 +55,13 @@ class SpentGrad(Tensor):
     def error(self, problem: str = _USED) -> RuntimeError:
         return RuntimeError(f"{self.param_name!r} {problem} {INSTEAD}")
 
-    # torch does not dispatch the rest, since it takes a tensor to have memory.
+    # The rest bypass `__torch_dispatch__`, and would read the tensor's memory directly.
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
         raise self.error()
 
     data: Any = property(_refuse, _refuse)
-    data_ptr = numpy = tolist = __reduce_ex__ = __deepcopy__ = _refuse
+    data_ptr = share_memory_ = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _refuse
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.param_name!r}, which step_in_backward has used>"
@@ -69,7 +70,6 @@ class SpentGrad(Tensor):
 def spend(param: Tensor, name: str) -> SpentGrad:
     """Free a parameter's gradient, and return what stands for this rank's shard of it."""
     assert param.grad is not None
-    like = shards.local(param).new_empty((), dtype=param.grad.dtype)
-    spent = SpentGrad(like.expand(shards.local(param).shape), name)
+    spent = SpentGrad(shards.local(param), param.grad.dtype, name)
     param.grad = shards.wrap_like(spent, param)
     return spent

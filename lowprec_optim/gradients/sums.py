@@ -12,11 +12,13 @@ from ..backends import packing
 from ..backends.driver import BatchKey, Launches
 from ..backends.program import WEIGHT, Job, Program
 from ..backends.runner import Runner
-from ..formats import gradient
+from ..formats import dither, gradient
 from ..formats.base import GRAD, Tensors
 from ..formats.gradient import GRAD_UNIT
 from ..tensors import memory
 from .norms import local_norm
+
+_ROUNDINGS_PER_STEP = 2**20
 
 
 class Kernels:
@@ -54,7 +56,8 @@ class PackedSum:
 
     @torch.inference_mode(False)
     def __init__(self, like: Tensor, kernels: Kernels, step: int) -> None:
-        self.kernels, self.shape = kernels, like.shape
+        self.kernels, self.meta = kernels, torch.empty_like(like, device="meta")
+        """`meta` has the shape and strides of a dense copy. The codes are always row-major."""
         self._tensors = {
             key: torch.zeros(spec.shape(like.shape), dtype=spec.dtype, device=like.device)
             for key, spec in gradient.SPECS.items()
@@ -92,8 +95,8 @@ class PackedSum:
         self.tensors[GRAD_UNIT].mul_(factor)
 
     def clamp_min(self, least: float) -> None:
-        """This waits, since `clip_grad_value_` clamps from above next. Rounding in between, on the
-        grid of the unclipped peak, would carry elements past the lower limit again.
+        """This is deferred, since `clip_grad_value_` clamps from above next. Rounding in between,
+        on the grid of the unclipped peak, would carry elements past the lower limit again.
         """
         self._pending_min = least if self._pending_min is None else max(least, self._pending_min)
 
@@ -109,7 +112,7 @@ class PackedSum:
         return result
 
     def dense(self, dtype: torch.dtype) -> Tensor:
-        result = self.tensors[GRAD].new_empty(self.shape, dtype=dtype)
+        result = torch.empty_like(self.meta, dtype=dtype, device=self.tensors[GRAD].device)
         for rows, piece in self._pieces():
             result[rows] = piece
         return result
@@ -121,8 +124,7 @@ class PackedSum:
     def _accumulate(self, dense: Tensor, rounding: int) -> None:
         dense = memory.readable(dense.detach()).resolve_neg().contiguous()
         dense = dense.float() if dense.dtype == torch.float64 else dense
-        # No step has a negative count, and the factor puts each rounding on a new walk.
-        seed = -(self.step * 2**20 + rounding) * 2**7
+        seed = dither.independent_seed(self.step * _ROUNDINGS_PER_STEP + rounding)
         self.kernels.run(packing.accumulation(dense.dtype), dense, self.tensors, seed)
 
     def _pieces(self) -> Iterator[tuple[Any, Tensor]]:

@@ -25,7 +25,8 @@ PADDLE_VARIABLE = "xpu_adamw_moment_dtype"
 _UNSUPPORTED = ("differentiable", "capturable")
 _MISPLACED = {
     "backend": "is an argument of the optimizer, not of a param group.",
-    "grad_dtype": "is an argument of the optimizer, not of a param group.",
+    "grad_dtype": "is an argument of the optimizer, not of a param group. "
+    "ZeroRedundancyOptimizer puts it there, and does not support it.",
     "max_grad_norm": "is an argument of the optimizer, not of a param group: there it would clip "
     "nothing. Remove that key. ZeroRedundancyOptimizer puts it there, and does not support it, "
     "since each rank's optimizer sees only some gradients: use clip_grad_norm_.",

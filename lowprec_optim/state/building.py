@@ -80,7 +80,7 @@ class _Builder(NamedTuple):
         return self._wrap(self._empty(spec).zero_(), spec)
 
     def _take(self, shard: Tensor, spec: Spec, borrowed: Tensor | None) -> Tensor:
-        """A shard as the state keeps it. If it comes from someone else's tensor, it is a copy."""
+        """A shard as the state keeps it. No write to it reaches `borrowed`, its owner's tensor."""
         weight = shards.local(self.param)
         # A shard that was cut from a whole tensor would keep all of that tensor's memory alive.
         fits = shard.device == weight.device and not memory.is_slice(shard)

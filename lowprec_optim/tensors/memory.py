@@ -47,7 +47,10 @@ def can_share(tensor: Tensor) -> bool:
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:
-    """A copy that takes memory only if it, or the original, is written while both still exist."""
+    """A copy that takes memory only if it, or the original, is written while both still exist.
+
+    The original keeps its values, but may be moved to new memory.
+    """
     if not tensor.untyped_storage().resizable():
         # Such memory, as from torch.load, has no allocator that torch could make the copy with.
         tensor.data = tensor.detach().clone()

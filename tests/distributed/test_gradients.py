@@ -157,6 +157,19 @@ def test_a_collective_on_a_gradient_reaches_it(async_op):
 
 
 @on_ranks(2)
+def test_a_gradient_can_be_sent_but_not_received_into():
+    param, other = torch.zeros(64, 64, requires_grad=True), 1 - dist.get_rank()
+    _opt, received = lp.SGD([param], grad_dtype="int8"), torch.empty(64, 64)
+    param.backward(torch.full((64, 64), 1.0 + dist.get_rank()))
+    sending = dist.isend(param.grad, other)
+    dist.recv(received, other)
+    sending.wait()
+    assert error(received, torch.full((64, 64), 1.0 + other)) < 1e-3
+    with pytest.raises(RuntimeError, match="receive into"):
+        dist.recv(param.grad, other)
+
+
+@on_ranks(2)
 def test_fsdp1_is_refused():
     with pytest.raises(ValueError, match=r"grad_dtype.*FSDP1"):
         lp.AdamW(fsdp1().parameters(), grad_dtype="int8")

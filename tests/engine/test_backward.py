@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import weakref
 
 import pytest
@@ -316,3 +317,15 @@ def test_a_joint_norm_and_a_bad_limit_are_refused():
     opt.step_in_backward()
     with pytest.raises(ValueError, match="max_tensor_norm"):
         opt.max_grad_norm = 1.0
+
+
+@pytest.mark.parametrize("grad_dtype", [None, "int8"])
+def test_a_hook_that_refers_to_the_optimizer_does_not_keep_it_alive(grad_dtype):
+    (model, opt), _ = twins(grad_dtype=grad_dtype)
+    opt.step_in_backward()
+    model.once.weight.register_hook(lambda grad, opt=opt: grad)
+    fit(model, opt, [0])
+    alive = weakref.ref(opt)
+    del model, opt
+    gc.collect()
+    assert alive() is None

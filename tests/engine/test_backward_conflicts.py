@@ -38,7 +38,11 @@ USES = {
     "pre-hook": lambda model, opt: opt.register_step_pre_hook(
         lambda *_: model.once.weight.grad.neg_()
     ),
-    "edit of a weight": each(lambda p: p.detach().mul_(0.5)),
+    "edit of a weight": each(lambda p: p.detach()[0, 1].mul_(0.5)),
+    "edit through data": each(lambda p: p.data.mul_(0.5)),
+    "weight put back": each(lambda p: setattr(p, "data", torch.ones_like(p))),
+    "share_memory": lambda model, _: model.share_memory(),
+    "dlpack": each(lambda p: torch.from_dlpack(p.grad)),
 }
 
 

@@ -45,7 +45,8 @@ def test_each_element_is_within_one_step_of_its_blocks_grid(target, shape, dtype
     grad.view(-1)[::7] = 0
     param, opt = packed(grad, target=target, dtype=dtype)
     stored = param.grad.packed.dense(torch.float32).cpu()
-    assert ((stored - grad).abs() <= block_peaks(grad) / 125.9).all()
+    unit = block_peaks(grad) / 125.99**2
+    assert ((stored - grad).abs() <= (2 * (grad.abs() / unit).sqrt() + 1) * unit).all()
     assert not stored[grad == 0].any() and param.grad.dtype == dtype
     assert list(opt.active_backends.values()) == [target.backend]
 
@@ -58,14 +59,13 @@ def test_extreme_sizes_stay_finite_and_close(target, size):
 
 @pytest.mark.long
 def test_a_sum_of_parts_far_below_one_step_is_unbiased(target):
-    """Rounding to nearest, or with the same dither each time, would lose or multiply the parts."""
+    """Rounding to nearest, or with the same dither each time, would leave most elements at 0."""
     first, part = torch.zeros(SHAPE), torch.full(SHAPE, 0.05)
-    first[:, ::128], part[:, ::128] = 126, 0
+    first[:, ::128], part[:, ::128] = 126**2, 0
     param, _ = packed(first, *[part] * 64, target=target)
     sums = param.grad.cpu()[part > 0]
-    assert sums.mean() == pytest.approx(3.2, rel=0.01)
-    # Independent dithers give this spread on average, and one repeated dither 8 times as much.
-    assert sums.std() < 2 * math.sqrt(64 * 0.05 * 0.95)
+    assert sums.mean() == pytest.approx(3.2, rel=0.1)
+    assert (sums > 0).float().mean() > 0.9
 
 
 @pytest.mark.long
@@ -107,6 +107,7 @@ READS = {
     "norm of rows": lambda g: g.norm(dim=1),
     "norm in fp64": lambda g: torch.linalg.vector_norm(g, dtype=torch.float64),
     "foreach": lambda g: (torch._foreach_norm([g, g[0]]), torch._foreach_mul([g, g], [2, 3])),
+    "foreach on a number": lambda g: torch._foreach_pow(2.0, [g]),
     "views": lambda g: (g.T[3:, ::2] + 0, g.view(-1)[5].item(), g.data.sum(), g.unbind()[2] * 1),
     "as a second operand": lambda g: torch.ones(SHAPE).add_(g, alpha=2),
     "cat": lambda g: torch.cat([g.flatten(), g[0]]),
@@ -177,6 +178,9 @@ REFUSED = {
     "bits": lambda g: g.view(torch.int32),
     "pointer": lambda g: g.data_ptr(),
     "numpy": lambda g: g.numpy().fill(0),
+    "shared memory": lambda g: g.share_memory_(),
+    "dlpack": lambda g: torch.utils.dlpack.to_dlpack(g),
+    "apply_": lambda g: g.apply_(abs),
     "aliasing": lambda g: setattr(g, "data", torch.zeros(2, *SHAPE)[0]),
 }
 
@@ -185,7 +189,7 @@ REFUSED = {
 def test_what_could_not_reach_the_gradient_raises(use):
     param, _ = packed(*randn([SHAPE]))
     before = param.grad.clone()
-    with pytest.raises((RuntimeError, ValueError), match=r"8-bit gradient|read-only"):
+    with pytest.raises((RuntimeError, ValueError), match=r"8-bit gradient|read-only|data pointer"):
         REFUSED[use](param.grad)
     assert torch.equal(param.grad, before)
 

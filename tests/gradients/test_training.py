@@ -63,6 +63,7 @@ def test_weights_that_are_not_row_major(target, cls, moment_dtype):
     (param,), first = params_of(opt), weights(opt)
     for number in range(1, 4):
         deliver(param, *randn([start.shape], number))
+        assert isinstance(param.grad, PackedGrad) and param.grad.stride() == param.stride()
         step(twin, [param.grad])
         opt.step()
         opt.zero_grad()
@@ -203,6 +204,17 @@ def test_gradients_that_must_stay_as_they_are():
         params[2].square().sum().backward(create_graph=True)
     assert flat[1].all() and params[1].grad.is_sparse and params[2].grad.requires_grad
     assert not any(isinstance(p.grad, PackedGrad) for p in params_of(opt))
+
+
+def test_a_gradient_that_the_program_holds_is_still_the_gradient():
+    param = torch.zeros(SHAPE, requires_grad=True)
+    opt = lp.SGD([param], lr=1.0, grad_dtype="int8")
+    param.grad = held = torch.zeros(SHAPE)
+    for _ in range(3):
+        param.sum().backward()
+        opt.step()
+        held.zero_()
+    assert torch.equal(param, torch.full(SHAPE, -3.0))
 
 
 def test_a_compiled_model_accumulates_as_an_eager_one():
