@@ -63,14 +63,15 @@ BYTE_GOALS = {f"fp32, {BOTH}": 7.3, f"bf16, {BOTH}": 5.3, f"bf16, {IN_BACKWARD}"
 def training(
     recipe: Recipe, device: torch.device, layers: int = LAYERS, length: int = CONTEXT
 ) -> tuple[nn.Module, Callable[[], None]]:
-    """A transformer that was never in a wider dtype, and a step on batches of one sequence."""
+    """A transformer that was never in a wider dtype, and a step with `length` tokens a micro-batch."""
     with torch.device("meta"):
         model = TinyLM(WIDTH)
         model.blocks = nn.Sequential(*(Block(WIDTH) for _ in range(layers)))
     model.to(recipe.weights).to_empty(device=device)
     for param in model.parameters():
         nn.init.uniform_(param, -0.03, 0.03)
-    opt, tokens = recipe.make(model.parameters(), lr=1e-4), torch.randint(256, (1, length))
+    opt = recipe.make(model.parameters(), lr=1e-4)
+    tokens = torch.randint(256, (max(1, length // CONTEXT), min(length, CONTEXT)))
     if recipe.in_backward:
         opt.step_in_backward()
 
@@ -156,7 +157,7 @@ def measure_time(device: torch.device, weights: str, layers: int, length: int) -
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["bytes", "time"])
-    parser.add_argument("--tokens", type=int, default=CONTEXT, help=f"at most {CONTEXT}")
+    parser.add_argument("--tokens", type=int, default=CONTEXT, help="in each micro-batch")
     parser.add_argument("--layers", type=int, default=LAYERS, help="for `time`")
     parser.add_argument("--weights", choices=WEIGHTS, default="bf16", help="for `time`")
     parser.add_argument("--device", default="cpu")

@@ -84,6 +84,10 @@ class Launches:
         return job._replace(tensors={**job.tensors, **copies})
 
     @property
+    def is_sharded(self) -> bool:
+        return any(key.process_groups for _, key in self._all)
+
+    @property
     def peaks(self) -> list[tuple[Tensor, tuple[Any, ...]]]:
         """Once started: each launch's peaks, and the process groups that must agree on them."""
         return [(launch.peaks, key.process_groups) for launch, key in self._all]
@@ -98,7 +102,9 @@ class Launches:
 
     def run(self) -> None:
         """Take the whole step now. This is for jobs that write only to temporaries."""
-        run_now([*start([self]), partial(agree, [self]), self.finish])
+        started = start([self])
+        rest = [partial(agree, [self]), self.finish] if self.is_sharded else self.finish()
+        run_now([*started, *rest])
 
 
 def start(every: Sequence[Launches]) -> Work:
@@ -118,5 +124,4 @@ def start(every: Sequence[Launches]) -> Work:
 
 def agree(every: Sequence[Launches]) -> Work:
     """Replace the peaks of sharded tensors by their maximum over the ranks."""
-    sharded = [each for each in every if any(key.process_groups for _, key in each._all)]
-    return shards.agreement([pair for launches in sharded for pair in launches.peaks])
+    return shards.agreement([pair for each in every if each.is_sharded for pair in each.peaks])

@@ -57,12 +57,16 @@ def _is_in_use(param: Tensor) -> bool:
     return held is not None or memory.is_slice(alias)
 
 
+def _is_plain(grad: Tensor | None) -> bool:
+    """A gradient that has a graph of its own is not, since it is to be differentiated again."""
+    shard = shards.local(grad)
+    is_dense = type(shard) is Tensor and memory.has_address(shard)
+    return is_dense and not getattr(grad, "requires_grad", False)
+
+
 def _can_pack(param: Tensor) -> bool:
-    if param.grad is None or param.grad.requires_grad or not _is_worth_packing(param):
-        return False
-    if type(shards.local(param.grad)) is not Tensor or not memory.has_address(
-        shards.local(param.grad)
-    ):
+    """No variable may hold the gradient here, or `_is_in_use` would find that reference."""
+    if not (_is_plain(param.grad) and _is_worth_packing(param)):
         return False
     if shards.is_dtensor(param):
         return shards.same_sharding(param.grad, param)
