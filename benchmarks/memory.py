@@ -10,6 +10,7 @@ On a CPU, memory is read from /proc, so this needs Linux.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import re
@@ -63,7 +64,7 @@ BYTE_GOALS = {f"fp32, {BOTH}": 7.3, f"bf16, {BOTH}": 5.3, f"bf16, {IN_BACKWARD}"
 def training(
     recipe: Recipe, device: torch.device, layers: int = LAYERS, length: int = CONTEXT
 ) -> tuple[nn.Module, Callable[[], None]]:
-    """A transformer that was never in a wider dtype, and a step with `length` tokens a micro-batch."""
+    """A transformer that was never in a wider dtype, and a step on batches of `length` tokens."""
     with torch.device("meta"):
         model = TinyLM(WIDTH)
         model.blocks = nn.Sequential(*(Block(WIDTH) for _ in range(layers)))
@@ -97,6 +98,7 @@ def peak(name: str, device_name: str, length: int) -> dict[str, int]:
     """
     device, cold = open_device(device_name), _resident("VmRSS")
     training(RECIPES[name], device, layers=1, length=length)[1]()
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:

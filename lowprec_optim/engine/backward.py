@@ -45,7 +45,9 @@ class BackwardHandle:
     """What `optimizer.step_in_backward()` returns."""
 
     def __init__(self, stepper: Stepper, max_tensor_norm: object) -> None:
-        self._stepper, self._store = stepper, stepper.store
+        # Without a cycle here, an optimizer that is dropped lets go of the weights at once.
+        self._stepper: Stepper = weakref.proxy(stepper)
+        self._store = stepper.store
         self._limit = clipping.parse_limit("max_tensor_norm", max_tensor_norm)
         self._check_unclaimed()
         backward_conflicts.refuse_replicas(self._store.params())
@@ -133,14 +135,11 @@ class BackwardHandle:
                 return
             if self._expected_parts is None and not self._arrived_parts:
                 backward_conflicts.refuse_replicas(self._store.params())
-                self._expected_parts = (
-                    None if backward_conflicts.has_reentrant_checkpoints() else Counter()
-                )
+                if not backward_conflicts.has_reentrant_checkpoints():
+                    self._expected_parts = Counter()
             self._arrived_parts[param] += 1
-            if (
-                self._expected_parts is not None
-                and self._arrived_parts[param] >= self._expected_parts[param]
-            ):
+            expected = self._expected_parts
+            if expected is not None and self._arrived_parts[param] >= expected[param]:
                 self._first_settings = self._first_settings or _settings(self._store)
                 self._update(param)
                 self._weights.add(param)

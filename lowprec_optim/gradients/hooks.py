@@ -47,10 +47,10 @@ def _call_if_alive(method: Callable[[], Callable[[Tensor], None] | None], param:
 
 
 class GradientHooks:
-    """The hooks go away with the optimizer."""
+    """The hooks go away with the optimizer. `on_gradient` is a method of this object's owner."""
 
     def __init__(self, store: Store, on_gradient: Callable[[Tensor], None]) -> None:
-        self._store, self._on_gradient = store, on_gradient
+        self._store, self._on_gradient = store, weakref.WeakMethod(on_gradient)
         self.params: dict[int, Tensor] = {}
         """The hooked parameters by their `id`. A weak reference would make a swap raise."""
         self._handles: dict[int, RemovableHandle] = {}
@@ -88,4 +88,4 @@ class GradientHooks:
         # Up to torch 2.12, FSDP2 calls the hooks while it is still offloading the gradient.
         if (device := shards.mesh_device(param)) != "cpu" and shards.local(param).is_cpu:
             torch.get_device_module(device).current_stream().synchronize()
-        self._on_gradient(param)
+        _call_if_alive(self._on_gradient, param)

@@ -58,7 +58,7 @@ def _is_in_use(param: Tensor) -> bool:
 
 
 def _is_plain(grad: Tensor | None) -> bool:
-    """A gradient that has a graph of its own is not, since it is to be differentiated again."""
+    """Whether a gradient is an ordinary dense tensor, with no graph to differentiate again."""
     shard = shards.local(grad)
     is_dense = type(shard) is Tensor and memory.has_address(shard)
     return is_dense and not getattr(grad, "requires_grad", False)
@@ -100,7 +100,7 @@ class Packer:
 
     def pack(self, param: Tensor) -> None:
         """Once a gradient is packed, autograd adds to it without our help."""
-        if _owners.get(id(param)) is not self:
+        if _owners.setdefault(id(param), self) is not self:
             return
         _check(param, RuntimeError)
         if packed := self._new_sum(param):
@@ -112,7 +112,7 @@ class Packer:
         backward = torch_private.current_backward()
         if shards.world_size() > 1 and backward not in (-1, self._last_backward):
             self._last_backward = backward
-            # The first callback queues the second, which so runs after DDP's, that writes averages.
+            # One callback queues another, which then runs after DDP has written the averages.
             torch_private.after_backward(partial(torch_private.after_backward, self._pack_others))
 
     def _pack_others(self) -> None:

@@ -329,3 +329,18 @@ def test_a_hook_that_refers_to_the_optimizer_does_not_keep_it_alive(grad_dtype):
     del model, opt
     gc.collect()
     assert alive() is None
+
+
+def test_dropping_the_optimizer_frees_the_weights_without_the_garbage_collector():
+    param = torch.ones(64, 64, requires_grad=True)
+    opt = lp.AdamW([param], grad_dtype="int8")
+    opt.step_in_backward()
+    param.sum().backward()
+    opt.step()
+    weight = weakref.ref(param.untyped_storage())
+    gc.disable()
+    try:
+        del param, opt
+        assert weight() is None
+    finally:
+        gc.enable()
