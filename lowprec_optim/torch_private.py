@@ -46,7 +46,7 @@ def wrapper_view(cls: Any, like: Tensor, device: torch.device) -> Any:
 
 
 set_data: Callable[[Tensor, Tensor], None] = vars(torch._C.TensorBase)["data"].__set__
-"""`tensor.data = other`, for a subclass that has a property of that name."""
+"""`tensor.data = other`, past any property of a subclass. It is not for XLA, which it slows."""
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..torch_private import is_zero_tensor, lazy_clone
+from ..torch_private import is_zero_tensor, lazy_clone, set_data
 from . import pieces
 from .shards import PLAIN, is_dtensor, local
 from .xla import copyable, on_xla
@@ -53,7 +53,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     """
     if not tensor.untyped_storage().resizable():
         # Such memory, as from torch.load, has no allocator that torch could make the copy with.
-        tensor.data = tensor.detach().clone()
+        set_data(tensor, tensor.detach().clone())
     return lazy_clone(tensor.detach())
 
 

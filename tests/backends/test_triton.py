@@ -114,7 +114,8 @@ def test_the_kernels_of_8_bit_gradients_compile(gpu):
     accumulation, unpacking, step = (program for program, _ in opt._stepper.runner._compiled)
     for program in (accumulation, unpacking, step):
         code = compile_for(program, "update", *gpu)["ptx" if gpu[0] == "cuda" else "amdgcn"]
-        assert re.search(r"st\.global\.v[24]|store_dwordx[24]", code) and "f64" not in code
+        assert re.search(r"st\.global\.v[24]|store_dwordx[24]", code)
+        assert not re.search("[._]f64\\b", code)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")

@@ -21,9 +21,9 @@ SPARSE = [("SGD", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {"initial_accumul
 def warnings_of(monkeypatch, capsys):
     monkeypatch.setenv("LOWPREC_MOMENT_DTYPE", "fp16")
     monkeypatch.setenv("LOWPREC_BACKEND", "torch")
-    monkeypatch.setattr(reporting, "_watches", {})
+    monkeypatch.setattr(reporting, "_logs", {})
     yield lambda: capsys.readouterr().err.splitlines()
-    for each in reporting._watches.values():
+    for each in reporting._logs.values():
         each.finish.cancel()
 
 
