@@ -35,18 +35,21 @@ class PlainScheme(torch.optim.AdamW):
                     moment.copy_(moment.mul_(32752 / peak).half()).div_(32752 / peak)
 
 
-OURS, INT8, STOCK = "ours fp16", "ours int8", "stock"
-FORMATS = ("fp32", "bf16", "fp16", "int8")
+OURS, INT8, INT4, STOCK = "ours fp16", "ours int8", "ours int4", "stock"
+FORMATS = ("fp32", "bf16", "fp16", "int8", "int4")
 FUSED, BNB, TORCHAO = "torch fused", "bitsandbytes 8-bit", "torchao 8-bit"
+TORCHAO4 = "torchao 4-bit"
 ADAMW: dict[str, Factory] = {
     OURS: partial(lp.AdamW, moment_dtype="fp16"),
     "ours bf16": partial(lp.AdamW, moment_dtype="bf16"),
     INT8: partial(lp.AdamW, moment_dtype="int8"),
+    INT4: partial(lp.AdamW, moment_dtype="int4"),
     FUSED: partial(torch.optim.AdamW, fused=True),
     "torch default": torch.optim.AdamW,
     "torch foreach": partial(torch.optim.AdamW, foreach=True),
     BNB: lazy("bitsandbytes.optim", "AdamW8bit"),
     TORCHAO: lazy("torchao.optim", "AdamW8bit"),
+    TORCHAO4: lazy("torchao.optim", "AdamW4bit"),
     "torchao bf16 SR": lazy("torchao.optim", "_AdamW", bf16_stochastic_round=True),
     "optimi Kahan": lazy("optimi", "AdamW", kahan_sum=True),
     "DeepSpeed CPUAdam": lazy("deepspeed.ops.adam", "DeepSpeedCPUAdam"),

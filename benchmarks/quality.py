@@ -20,10 +20,12 @@ from .peers import (
     ADAMW,
     BNB,
     FUSED,
+    INT4,
     INT8,
     OURS,
     RESULTS,
     TORCHAO,
+    TORCHAO4,
     Factory,
     PlainScheme,
     lazy,
@@ -34,9 +36,10 @@ from .peers import (
 Losses = dict[str, float]
 FP32, BF16 = torch.float32, torch.bfloat16
 BASE, PACKED = "fp32", f"{INT8}, int8 gradients"
+SMALLEST = f"{INT4}, int8 gradients, bf16 weights"
 
 _ADAFACTOR = {"relative_step": False, "scale_parameter": False, "beta1": 0.9}
-_SMALL = {name: ADAMW[name] for name in (OURS, INT8, BNB, TORCHAO)}
+_SMALL = {name: ADAMW[name] for name in (OURS, INT8, INT4, BNB, TORCHAO, TORCHAO4)}
 ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     BASE: (ADAMW[FUSED], FP32),
     "ours bf16": (ADAMW["ours bf16"], FP32),
@@ -47,10 +50,14 @@ ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     f"{PACKED}, bf16 weights": (partial(ADAMW[INT8], grad_dtype="int8"), BF16),
     "torch, bf16 weights": (ADAMW["torch default"], BF16),
     "ours fp16, bf16 weights + 8 bits": (partial(ADAMW[OURS], extra_weight_bits=8), BF16),
-    f"{TORCHAO}, bf16 weights, stochastic": (
-        partial(ADAMW[TORCHAO], bf16_stochastic_round=True),
-        BF16,
-    ),
+    **{
+        f"{name}, bf16 weights, stochastic": (
+            partial(ADAMW[name], bf16_stochastic_round=True),
+            BF16,
+        )
+        for name in (TORCHAO, TORCHAO4)
+    },
+    SMALLEST: (partial(ADAMW[INT4], grad_dtype="int8"), BF16),
 }
 ADAFACTOR_RUNS = {
     BASE: (lazy("transformers.optimization", "Adafactor", **_ADAFACTOR), FP32),
@@ -60,7 +67,9 @@ ADAFACTOR_RUNS = {
 
 
 def _runs(*names: str) -> dict[str, tuple[Factory, torch.dtype]]:
-    return {name: ADAMW_RUNS[name] for name in (BASE, *names)}
+    """These runs, with the reference and the 4-bit runs, which every study of AdamW has."""
+    four = INT4, TORCHAO4, f"{INT4}, bf16 weights", f"{TORCHAO4}, bf16 weights, stochastic"
+    return {name: ADAMW_RUNS[name] for name in (BASE, *names, *four)}
 
 
 _ON_BF16 = ("torch, bf16 weights", "ours fp16, bf16 weights")
@@ -72,7 +81,7 @@ _EIGHT_ON_BF16 = _runs(
     f"{TORCHAO}, bf16 weights, stochastic",
     "torch, bf16 weights",
 )
-_PACKED = _runs(PACKED, f"{PACKED}, bf16 weights")
+_PACKED = _runs(PACKED, f"{PACKED}, bf16 weights", SMALLEST)
 
 
 class Study(NamedTuple):
@@ -87,8 +96,8 @@ class Study(NamedTuple):
 
 EIGHT_BIT_STUDIES = {
     "high-learning-rate": Study(tasks.small_language_model, _EIGHT, 800, 1e-2, 3),
-    "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 2),
-    "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 2),
+    "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 3),
+    "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 3),
     "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 1),
     "accumulation": Study(tasks.small_language_model, _PACKED, 400, 3e-3, 3, micro_batches=8),
     "distilgpt2-accumulation": Study(tasks.distilgpt2, _PACKED, 20, 1e-4, 1, micro_batches=8),

@@ -80,7 +80,7 @@ def optimizer(
 
     Args:
         args: The `TrainingArguments`. They are read when training starts, so a hyperparameter
-            search may change them. An 8-bit name in `args.optim` means `moment_dtype="int8"`.
+            search may change them. An 8-bit or 4-bit name in `args.optim` means "int8" or "int4".
         cls: One of our classes, to use whatever `args.optim` is.
         options: Arguments of the class, such as `moment_dtype="fp16"`. They beat `args`.
     """

@@ -93,6 +93,7 @@ class Program:
         grad = (gradient.decode(tensors) if GRAD_UNIT in self.tensors else tensors[GRAD]).to(dtype)
         grad = grad * k[GRAD_FACTOR] if GRAD_FACTOR in k else grad
         k |= dict(zip(self.form.coefficients, coefficients, strict=True)) | dict(self.form.flags)
+        k.setdefault("spacings", self.layout.spacings(tensors))
         moments = self.layout.decode(tensors, dtype)
         master = weights.widen(tensors[WEIGHT], tensors.get(LOW))
         master, new = self.form.function(master, grad, moments, SimpleNamespace(**k))

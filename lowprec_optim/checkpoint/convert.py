@@ -18,9 +18,9 @@ from ..files import PathLike, replacing
 from ..formats import registry
 from ..formats.base import FLOATS, HALVES, Format, Spec
 from ..formats.layout import Layout
-from ..formats.options import Options, layout_of, parse_option
+from ..formats.options import Options, layout_at_rest, parse_option
 from ..formats.stored import Stored
-from ..rules.base import Role
+from ..rules.base import Group, Role, largest_ratio
 from ..state import checks, variance
 from ..state.entry import Entry, Moment, Source
 from ..state.keys import STAMP
@@ -47,7 +47,7 @@ def convert(
             one of our optimizers or of the class that it replaces.
         destination: A safetensors file for `lp.load`; or, if the name ends in .pt, .pth or .bin,
             a file for `torch.load` and `load_state_dict`.
-        to: "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
+        to: "int4", "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
             replaces, which is always written by `torch.save`.
         force: Replace `destination` if it exists.
         progress: Called as the work advances with the fraction that is done, from 0 to 1.
@@ -137,13 +137,13 @@ class _Meter:
         return checkpoint
 
 
-def _layout_for(entry: Entry, options: Options) -> Layout:
+def _layout_for(entry: Entry, group: Group) -> Layout:
     """There is no model, so the parameter is taken to be like its largest moment."""
     largest = max((m.source for m in entry.moments.values()), key=lambda s: len(s.shape))
     dtypes = {m.format.buffer.role: m.source.dtype for m in entry.moments.values()}
     dtype = torch.float64 if torch.float64 in dtypes.values() else torch.float32
     param = torch.empty(largest.shape, dtype=dtypes.get(Role.COPY, dtype), device="meta")
-    return layout_of(entry.layout.buffers, options._replace(extra_weight_bits=None), param)
+    return layout_at_rest(entry.layout.buffers, {**group, "extra_weight_bits": None}, param)
 
 
 def _in_dtype(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -155,13 +155,13 @@ def _in_dtype(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     for group in groups:
         for position in group["params"]:
             if (entry := entries[position]) and entry.moments:
-                layout = _layout_for(entry, Options.of(group))
+                layout = _layout_for(entry, group)
                 entry = variance.before_rounding(entry, layout, variance.weight_for(layout.buffers))
                 moments, earlier = dict(entry.moments), dict[str, Source]()
                 for fmt in layout.in_order:
                     if not entry.has_format(fmt):
                         moments[fmt.buffer.name] = _lazily(
-                            moments[fmt.buffer.name], fmt, earlier, once
+                            moments[fmt.buffer.name], fmt, group, earlier, once
                         )
                     earlier |= moments[fmt.buffer.name].sources
                 entries[position] = replace(entry, moments=moments)
@@ -169,7 +169,11 @@ def _in_dtype(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
 
 
 def _lazily(
-    moment: Moment, fmt: Format, earlier: Mapping[str, Source], once: Callable[..., Stored]
+    moment: Moment,
+    fmt: Format,
+    group: Group,
+    earlier: Mapping[str, Source],
+    once: Callable[..., Stored],
 ) -> Moment:
     """A moment in another format. `earlier` has the tensors of the formats that this one needs."""
     needed = {key: earlier[key] for other in fmt.needs for key in other.tensors}
@@ -177,7 +181,7 @@ def _lazily(
 
     def conversion() -> Stored:
         others = {key: file.gather(source) for key, source in needed.items()}
-        stored = moment.read(file.gather).convert(fmt, others)
+        stored = moment.read(file.gather).convert(fmt, others, largest_ratio=largest_ratio(group))
         if stored.scale != scale:
             raise CheckpointError(f"{moment.source.key!r} changed while it was converted.")
         return stored

@@ -12,7 +12,7 @@ COMMANDS = (inspect, convert, set_scale, run)
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    parser = Parser(prog=PROGRAM, description="Optimizers with 8-bit and 16-bit moments.")
+    parser = Parser(prog=PROGRAM, description="Optimizers with 4-bit, 8-bit and 16-bit moments.")
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:

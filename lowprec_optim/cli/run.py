@@ -34,8 +34,8 @@ def add_to(subparsers: Any) -> None:
         "--moment-dtype",
         type=_checked(partial(parse_option, "moment_dtype")),
         metavar="DTYPE",
-        help=f"{', '.join(MOMENT_DTYPES)} (default: {VARIABLE}, else int8 in place of an 8-bit "
-        "class, else each weight's own dtype)",
+        help=f"{', '.join(MOMENT_DTYPES)} (default: {VARIABLE}, else the width of the 8-bit or "
+        "4-bit class that is replaced, else each weight's own dtype)",
     )
     add("--second-moment", type=str.lower, choices=("root", "linear"), help="how it is stored")
     add("--extra-weight-bits", type=int, choices=(0, 8, 16), help="to keep of each bf16 weight")

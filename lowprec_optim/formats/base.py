@@ -145,6 +145,10 @@ class Format(ABC):
         """The relative spacing of stored values, or 0 if they are kept as computed."""
         return 0.0
 
+    def spacing(self, tensors: Tensors) -> Tensor | None:
+        """The relative spacing of stored values in each block, if the block's range decides it."""
+        return None
+
     def nbytes(self, shape: Sequence[int]) -> int:
         """The memory that a moment takes. Formats that share a tensor each count their part."""
         return sum(math.prod(s.shape(shape)) * s.dtype.itemsize for s in self.tensors.values())
@@ -180,6 +184,13 @@ class Format(ABC):
     def read(self, tensors: Tensors) -> Tensor:
         """The stored values, as floats."""
         return tensors[self.key]
+
+    def cut_outliers(self, value: Tensor, tensors: Tensors, limit: float) -> Tensor:
+        """New values outside a step, without any that would ruin their neighbours when stored.
+
+        `limit` is the largest ratio of a mean to its divisor's root that gradients can give.
+        """
+        return value
 
     def unit(self, scale: Tensor) -> Tensor:
         """The value of a stored 1. A scale <= 0 means unscaled."""

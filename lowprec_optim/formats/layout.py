@@ -74,6 +74,11 @@ class Layout:
         """All the moments, by name."""
         return {fmt.buffer.name: fmt.decode(tensors, dtype) for fmt in self.formats}
 
+    def spacings(self, tensors: Tensors) -> dict[str, Tensor]:
+        """`Format.spacing` of the moments that have one, by name."""
+        found = {fmt.buffer.name: fmt.spacing(tensors) for fmt in self.formats}
+        return {name: spacing for name, spacing in found.items() if spacing is not None}
+
     def encode(self, values: Tensors, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         """New contents for the moments' tensors, from each moment's value under its name."""
         results: dict[str, Tensor] = {}

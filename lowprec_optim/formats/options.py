@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..rules.base import Buffer, Role
+from ..rules.base import Buffer, Group, Role
 from . import blocks, registry
 from .base import FLOATS, HALVES, Format, compute_dtype
+from .blockwise import fit_for_blocks
 from .layout import Layout
 from .plain import Plain
 from .registry import MOMENT_DTYPES, MomentDtype
@@ -22,20 +23,17 @@ def of_floats(buffer: Buffer, dtype: torch.dtype, root: bool = False) -> Format:
     return (Scaled16 if dtype in HALVES else Plain)(buffer, dtype, root)
 
 
-def _fit_for_blocks(buffers: Sequence[Buffer]) -> list[Buffer]:
-    return [b for b in buffers if b.role is not Role.FACTOR and not b.needs_16_bits]
-
-
 @cache
 def possible_formats(buffers: tuple[Buffer, ...]) -> dict[Buffer, tuple[Format, ...]]:
     """Every format that each of an algorithm's moments can be found in."""
-    found, in_blocks = {}, _fit_for_blocks(buffers)
+    found, in_blocks = {}, fit_for_blocks(buffers)
     for buffer in buffers:
         roots = (False, True) if buffer.role is Role.DIVISOR else (False,)
         formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
         for each in MOMENT_DTYPES.values():
             if each.block_format and buffer in in_blocks:
-                formats += (each.block_format(buffer, company) for company in (in_blocks, [buffer]))
+                companies = buffers, in_blocks, [buffer]
+                formats += (each.block_format(buffer, company) for company in companies)
         found[buffer] = tuple(dict.fromkeys(formats))
     return found
 
@@ -88,11 +86,15 @@ class Options(NamedTuple):
         """The dtype of the moments that are stored as floats."""
         return self._chosen.floats if self.moment_dtype else weight_dtype
 
-    def why_not_in_blocks(self, fmt: Format, shape: Sequence[int]) -> str | None:
-        """Why these options gave a moment a format of more bits than they ask for."""
-        if self.asks_for_blocks and fmt.buffer.role is Role.COPY:
+    def why_wider(self, fmt: Format, shape: Sequence[int], buffers: Sequence[Buffer]) -> str | None:
+        """Why these options gave one of a parameter's moments more bits than they ask for."""
+        if not self.asks_for_blocks:
+            return None
+        if fmt.blocked:
+            return self._chosen.obstacle(fmt.buffer, buffers)
+        if fmt.buffer.role is Role.COPY:
             return fmt.buffer.needs_16_bits
-        if not self.asks_for_blocks or fmt.dtype != self._chosen.floats:
+        if fmt.dtype != self._chosen.floats:
             return None
         return blocks.obstacle(shape) or fmt.buffer.needs_16_bits or blocks.CUT
 
@@ -125,13 +127,27 @@ def layout_of(buffers: tuple[Buffer, ...], options: Options, param: torch.Tensor
     return _layout_of(buffers, options, param.dtype, blocked)
 
 
+def layout_at_rest(buffers: tuple[Buffer, ...], group: Group, param: torch.Tensor) -> Layout:
+    """The layout of all the moments that a parameter has, even if its group no longer uses some.
+
+    An unused moment is stored on its own, so that a step can leave it as it is.
+    """
+    options, used = Options.of(group), tuple(b for b in buffers if b.used(group, param.ndim))
+    layout = layout_of(used, options, param)
+    if used == buffers:
+        return layout
+    alone = (layout_of((b,), options, param).formats[0] for b in buffers if b not in used)
+    formats = sorted((*layout.formats, *alone), key=lambda fmt: buffers.index(fmt.buffer))
+    return Layout.of(tuple(formats), layout.low)
+
+
 @cache
 def _layout_of(
     buffers: tuple[Buffer, ...], options: Options, weight_dtype: torch.dtype, blocked: bool
 ) -> Layout:
-    in_blocks, block_format = _fit_for_blocks(buffers), options._chosen.block_format
+    in_blocks, block_format = fit_for_blocks(buffers), options._chosen.block_format
     formats = tuple(
-        block_format(buffer, in_blocks)
+        block_format(buffer, buffers)
         if blocked and block_format and buffer in in_blocks
         else options.float_format(buffer, weight_dtype)
         for buffer in buffers

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ..rules.base import Buffer
-from . import block8
+from . import block4, block8
 from .base import Format
 
 
@@ -20,13 +20,16 @@ class MomentDtype(NamedTuple):
     floats: torch.dtype
     """The dtype of the moments that it stores as floats."""
     block_format: Callable[[Buffer, Sequence[Buffer]], Format] | None = None
-    """Gives one moment's format, from its buffer and all the buffers that are stored in blocks."""
+    """Gives one moment's format, from its buffer and all the buffers of its parameter."""
     file_version: int = 1
     """The first version of our files that can hold it."""
+    obstacle: Callable[[Buffer, Sequence[Buffer]], str | None] = lambda buffer, buffers: None
+    """Tells why `block_format` gives a moment more bits than the name says, if it does."""
 
 
 MOMENT_DTYPES = {
-    "int8": MomentDtype(("8bit",), torch.float16, block8.format_of, file_version=2),
+    "int4": MomentDtype(("4bit",), torch.float16, block4.format_of, 3, block4.obstacle),
+    "int8": MomentDtype(("8bit",), torch.float16, block8.format_of, 2),
     "fp16": MomentDtype(("float16", "half"), torch.float16),
     "bf16": MomentDtype(("bfloat16",), torch.bfloat16),
     "fp32": MomentDtype(("float32", "float"), torch.float32),

@@ -120,11 +120,16 @@ class Stored(NamedTuple):
         return self.convert(target, shift=first)._replace(scale=old.scale)
 
     def convert(
-        self, target: Format, needed: Tensors | None = None, shift: Tensor | None = None
+        self,
+        target: Format,
+        needed: Tensors | None = None,
+        shift: Tensor | None = None,
+        largest_ratio: float = math.inf,
     ) -> "Stored":
         """The same moment in new tensors of any format, rounded to nearest.
 
         `needed` has this rank's shards of the tensors of the formats that the target `needs`.
+        `largest_ratio` is the limit for `Format.cut_outliers`.
         """
         source = self.each(shards.local).tensors
         shift = self._shift(target) if shift is None else shift
@@ -148,7 +153,10 @@ class Stored(NamedTuple):
         for piece in piecewise.split(tensors, specs):
             stored = self.format.read({key: piece.loaded(f"old {key}") for key in source})
             others = {key: piece.loaded(f"given {key}") for key in given}
-            results = target.encode(self._values(stored, target), others, _Nearest(shift))
+            values = self._values(stored, target)
+            if largest_ratio < math.inf:
+                values = target.cut_outliers(values, others, largest_ratio)
+            results = target.encode(values, others, _Nearest(shift))
             for key in new:
                 piece.views[f"new {key}"].copy_(piece.shaped(f"new {key}", results[key]))
         blocked, converted = target.blocked or self.format.blocked, {}

@@ -24,7 +24,7 @@ class Adam(Optimizer, TorchAdam):
     """`torch.optim.Adam`, with a choice of how its moments are stored.
 
     Args:
-        moment_dtype: "int8", "fp16", "bf16" or "fp32". Unset: `LOWPREC_MOMENT_DTYPE`, then
+        moment_dtype: "int4", "int8", "fp16", "bf16" or "fp32". Unset: `LOWPREC_MOMENT_DTYPE`, then
             `xpu_adamw_moment_dtype`, then the weight's own dtype.
         second_moment: "root" stores its square root, "linear" the moment. Unset: root for fp16.
         extra_weight_bits: 8 or 16 keeps that many more bits of each bf16 weight. Unset or 0:

@@ -21,7 +21,7 @@ _AT_ONCE = 256
 
 
 class Grid(NamedTuple):
-    """How this rank's part of a tensor is cut: as 8-bit formats cut it, or else as one row."""
+    """How this rank's part of a tensor is cut: as block formats cut it, or else as one row."""
 
     rows: int
     length: int

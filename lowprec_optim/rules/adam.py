@@ -16,6 +16,25 @@ from torch import Tensor
 
 from .base import Algorithm, Buffer, Group, Moments, Role, Update, descended, direction, rule_of
 
+_DEVIATIONS = 2.0
+"""How many standard deviations above its mean the running maximum of a noisy v typically lies."""
+
+
+def _without_noise(v: Tensor, moments: Moments, k: Any) -> Tensor:
+    """The new v, less what its rounding noise would add to its running maximum.
+
+    A block with a wide range, as after a spike, has a coarse grid, and the maximum would keep the
+    highest of its errors for good. The variances here are those of the logarithm of v. The noise
+    matters only as far as it exceeds v's own variation, and only once v has stopped growing.
+    """
+    if (spacing := k.spacings.get("moment2")) is None:
+        return v
+    noise = spacing.minimum(spacing * spacing / (3 * k.rest2))
+    excess = _DEVIATIONS * ((noise + k.rest2).sqrt() - k.rest2.sqrt())
+    excess = excess / (k.correction * k.correction)
+    fraction = k.beta2 * excess / (1 + excess)
+    return torch.where(v < math.inf, v - fraction * moments["moment2"], v)
+
 
 def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     g = k.decay * w + g if k.coupled else g
@@ -23,7 +42,8 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     v = k.beta2 * moments["moment2"] + k.rest2 * g * g
     new = {"moment2": v}
     if "moment2_max" in moments:
-        v = new["moment2_max"] = moments["moment2_max"].maximum(v)
+        new["moment2_max"] = moments["moment2_max"].maximum(_without_noise(v, moments, k))
+        v = moments["moment2_max"].maximum(v)
     # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
     # would set a scale under which all the other elements are rounding noise.
     m = new["moment1"] = torch.where(v == math.inf, m * 0, m)
@@ -54,6 +74,7 @@ _MAXIMUM = Buffer(
     "max_exp_avg_sq",
     Role.DIVISOR,
     lambda group, _: group["amsgrad"],
+    maximum_of=_SECOND,
     needs_16_bits="a maximum ratchets up on rounding noise",
 )
 ALGORITHM = Algorithm(

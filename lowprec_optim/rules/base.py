@@ -1,5 +1,6 @@
 """What an algorithm tells the rest of the library about itself."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -43,6 +44,8 @@ class Buffer:
     """The moment's shape, given the parameter's."""
     divided_by: "Buffer | None" = None
     """The mean of squares by whose root the update divides this moment, if there is one."""
+    maximum_of: "Buffer | None" = None
+    """The mean of squares of which this moment is the largest value so far, if it is that."""
     needs_16_bits: str | None = None
     """Why 8 bits are too few for this moment, if they are."""
     centered_on: str | None = None
@@ -74,7 +77,8 @@ class Rule(NamedTuple):
     `k` has the coefficients and flags as attributes. The function runs on torch tensors and is
     traced into the fused kernels, so it may use only the operations of a `Symbol`, and may branch
     only on its flags and on which moments it has. Each combination of these is one kernel.
-    Coefficients may change at every step.
+    Coefficients may change at every step. `k.spacings` has, by name, the relative spacing of the
+    roots of each mean of squares that is stored in blocks.
     """
 
     function: Callable[[Tensor, Tensor, Moments, Any], Update]
@@ -167,3 +171,14 @@ def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:
 def direction(group: Group) -> float:
     """The factor that turns a gradient into the one to descend."""
     return -1.0 if group["maximize"] else 1.0
+
+
+def largest_ratio(group: Group) -> float:
+    """The most that gradients can make of `mean / sqrt(mean of squares)`, with a group's betas.
+
+    The bound is the Cauchy-Schwarz inequality, for two weighted sums of the same gradients.
+    """
+    match group.get("betas"):
+        case (beta1, beta2, *_) if beta1**2 < beta2 < 1:
+            return float(1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+    return math.inf

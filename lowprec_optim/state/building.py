@@ -11,9 +11,9 @@ from ..errors import CheckpointError
 from ..formats import weights
 from ..formats.base import Format, Spec, compute_dtype
 from ..formats.layout import LOW, Layout
-from ..formats.options import Options, layout_of
+from ..formats.options import Options, layout_at_rest, layout_of
 from ..formats.stored import Stored
-from ..rules.base import Algorithm, Group, Role
+from ..rules.base import Algorithm, Group, Role, largest_ratio
 from ..tensors import memory, pieces, shards, xla
 from ..torch_private import is_fsdp1_flat, tree_map_only
 from . import checks, variance
@@ -39,7 +39,7 @@ def _check_subclass(name: str, weight: Tensor) -> None:
 def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
     if is_fsdp1_flat(param) and any(layout.resolutions.values()):
         raise RuntimeError(
-            "8-bit and 16-bit moments do not work with FullyShardedDataParallel (FSDP1), whose "
+            "Moments of under 32 bits do not work with FullyShardedDataParallel (FSDP1), whose "
             "checkpoints would mix up the ranks' scales. Use FSDP2: "
             "torch.distributed.fsdp.fully_shard."
         )
@@ -65,6 +65,7 @@ class _Builder(NamedTuple):
 
     param: Tensor
     layout: Layout
+    group: Group
 
     def _empty(self, spec: Spec) -> Tensor:
         weight = shards.local(self.param)
@@ -113,7 +114,7 @@ class _Builder(NamedTuple):
             stored = stored.each(self._shard)
         if not kept:
             needed = {key: shards.local(built[key]) for f in fmt.needs for key in f.tensors}
-            stored = stored.convert(fmt, needed)
+            stored = stored.convert(fmt, needed, largest_ratio=largest_ratio(self.group))
         parts = (stored if fmt.blocked else stored.each(self._shard)).tensors
         own = {
             key: self._take(parts[key], spec, moment.sources[key].borrowed if kept else None)
@@ -162,9 +163,9 @@ def build(
     _check(name, entry, param, layout_of(needed, options, param))
     entry = _completed(entry, param, algorithm, group) if to_step else entry
     present = {*entry.moments, *(buffer.name for buffer in needed if to_step)}
-    layout = layout_of(tuple(b for b in algorithm.buffers if b.name in present), options, param)
+    layout = layout_at_rest(tuple(b for b in algorithm.buffers if b.name in present), group, param)
     entry = variance.before_rounding(entry, layout, variance.weight_for(needed))
-    builder, built = _Builder(param, layout), State()
+    builder, built = _Builder(param, layout, group), State()
     for fmt in layout.in_order:
         stored = builder.moment(fmt, entry, built)
         built |= stored.tensors

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..formats.base import compute_dtype
-from ..formats.options import Options, layout_of
+from ..formats.options import layout_at_rest
 from ..rules.base import Algorithm, Group
 from ..tensors import memory, shards
 from ..transaction import Transaction, Write, commit
@@ -146,7 +146,7 @@ class Store:
         """
         view, name = self.view(param, group), self.name(param)
         if not view.edits() and (record := view.record(name)) and record.is_intact:
-            layout = layout_of(record.layout.buffers, Options.of(group), param)
+            layout = layout_at_rest(record.layout.buffers, group, param)
             if record.layout is layout:
                 return record.with_own_count(name)
         entry = view.entry(name, tuple(param.shape))

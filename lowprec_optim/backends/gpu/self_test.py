@@ -86,7 +86,7 @@ def _results(program: Program, job: Job) -> Iterator[tuple[Tensor, float, int]]:
     for fmt in program.layout.formats:
         stored = Stored(fmt, tensors, float(tensors[fmt.scale_key]))
         # A last bit can tip a code, and the step of a block's grid is not relative to the value.
-        yield stored.decode(torch.float64), fmt.resolution, 2 * fmt.blocked
+        yield stored.decode(torch.float64), min(fmt.resolution, 2.0**-6), 2 * fmt.blocked
         yield tensors[fmt.scale_key], 0.0, 0
 
 

@@ -1,7 +1,7 @@
-"""Reading the state dicts of other libraries' 8-bit optimizers.
+"""Reading the state dicts of other libraries' 8-bit and 4-bit optimizers.
 
-Their moments become `Source`s, which decode one at a time. A checkpoint with 8-bit moments also
-gets `moment_dtype="int8"`, so that an optimizer without that option keeps the state as small.
+Their moments become `Source`s, which decode one at a time. Such a checkpoint also gets our
+`moment_dtype` of the same width, so that an optimizer without that option keeps the state as small.
 """
 
 from collections.abc import Mapping
@@ -28,9 +28,11 @@ def _of_bitsandbytes(state_dict: Mapping[str, Any], name_of: Mapping[Any, str]) 
 
 def _of_torchao(state_dict: Mapping[str, Any], name_of: Mapping[Any, str]) -> dict[str, Any]:
     states = state_dict["state"].items()
+    four = any(torchao.has_four_bits(state.get("exp_avg")) for _, state in states)
+    option = {"moment_dtype": "int4"} if four else _EIGHT_BITS
     return {
         "state": {key: torchao.stock_state(name_of.get(key, key), state) for key, state in states},
-        "param_groups": [{**group, **_EIGHT_BITS} for group in state_dict["param_groups"]],
+        "param_groups": [{**group, **option} for group in state_dict["param_groups"]],
     }
 
 

@@ -42,6 +42,11 @@ def is_quantized(value: object) -> bool:
     return kind is Quantized or f"{kind.__module__}.{kind.__name__}" in CLASSES
 
 
+def has_four_bits(value: Any) -> bool:
+    part: Any = shards.local(value)
+    return is_quantized(value) and 0 < 2 * part.codes.numel() == math.prod(part.shape)
+
+
 def _unpacked(packed: Source) -> Source:
     """4-bit codes are two to a byte, and the first is in the high half."""
 
@@ -57,7 +62,7 @@ def _moment(key: str, tensor: Any) -> Source:
     codes, maxima = Source.of(f"{key}.codes", part.codes), Source.of(f"{key}.scale", part.scale)
     shape, qmap = tuple(part.shape), getattr(part, "qmap", None)
     numel = math.prod(shape)
-    codes = _unpacked(codes) if 2 * part.codes.numel() == numel else codes
+    codes = _unpacked(codes) if has_four_bits(tensor) else codes
     blocks = math.prod(maxima.shape)
     if math.prod(codes.shape) != numel or not blocks or numel % blocks:
         raise CheckpointError(f"{maxima.key!r} does not have one number for each block.")

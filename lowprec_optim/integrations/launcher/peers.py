@@ -1,4 +1,4 @@
-"""Stand-ins for bitsandbytes' and torchao's 8-bit optimizers, under those libraries' arguments."""
+"""Stand-ins for bitsandbytes' and torchao's low-bit optimizers, with their own arguments."""
 
 import importlib
 import inspect
@@ -31,7 +31,8 @@ class OfPeer(StandIn):
 
     @classmethod
     def keywords(cls, given: dict[str, Any]) -> dict[str, Any]:
-        own = {} if os.environ.get(VARIABLE, "").strip() else {"moment_dtype": "int8"}
+        same_width = "int4" if cls.stock.__name__.endswith("4bit") else "int8"
+        own = {} if os.environ.get(VARIABLE, "").strip() else {"moment_dtype": same_width}
         return own | {key: given[key] for key in given if key not in cls.storage_arguments}
 
 
@@ -83,7 +84,7 @@ LIBRARIES: dict[str, tuple[type[OfPeer], dict[str, Any]]] = {
         OfBitsandbytes,
         {name + suffix: ours for name, ours in _FAMILIES.items() for suffix in ("8bit", "")},
     ),
-    "torchao": (OfTorchao, {"Adam8bit": Adam, "AdamW8bit": AdamW}),
+    "torchao": (OfTorchao, {f"{c.__name__}{n}bit": c for c in (Adam, AdamW) for n in (8, 4)}),
 }
 
 

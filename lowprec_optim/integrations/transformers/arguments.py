@@ -97,12 +97,7 @@ def _from_trainer(args: Any, cls: type[Optimizer], given: dict[str, Any]) -> dic
 def _moment_dtype_of(name: str) -> str | None:
     if not (bits := re.search(r"(?<!\d)\dbit", name)):
         return "fp32" if _OF_BITSANDBYTES.search(name) else None
-    if (moment_dtype := registry.canonical(bits[0])) is None:
-        raise ValueError(
-            f"lowprec_optim has no {bits[0][0]}-bit format for optim={name!r}. Choose one with "
-            "moment_dtype."
-        )
-    return moment_dtype
+    return registry.canonical(bits[0])
 
 
 def resolve(

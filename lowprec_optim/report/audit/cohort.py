@@ -22,10 +22,10 @@ _HOST = torch.device("cpu")
 
 
 def apply(rule: Rule, weights: Tensor, grads: Tensor, moments: Arrays) -> Update:
-    """Apply a rule to plain tensors on the CPU."""
+    """Apply a rule to plain tensors on the CPU, for results that are not rounded."""
     numbers = programs.send(tuple(rule.coefficients.values()), grads.dtype, _HOST)
-    k = SimpleNamespace(**dict(zip(rule.coefficients, numbers, strict=True)), **rule.flags)
-    return rule.function(weights, grads, moments, k)
+    k = {"spacings": {}, **dict(zip(rule.coefficients, numbers, strict=True)), **rule.flags}
+    return rule.function(weights, grads, moments, SimpleNamespace(**k))
 
 
 class Cohort:

@@ -12,7 +12,7 @@ from .results import MAX_ERROR, Result
 from .track import CANDIDATES
 from .verdict import percent, worst_first
 
-_STYLES = (("#d97706", "o", 46), ("#2563a8", "D", 14), ("#15803d", "s", 18), ("#7c3aed", "^", 30))
+_STYLES = (("#7c3aed", "^", 30), ("#d97706", "o", 46), ("#2563a8", "D", 14), ("#15803d", "s", 18))
 _SPAN = (1e-6, 1e2)
 """Errors beyond these, such as 0 and inf, are drawn at them."""
 
@@ -32,9 +32,9 @@ def draw(results: Sequence[Result], top: int) -> Plot:
     axes.set_xlabel("relative error of the update", color=INK, size=9)
     figures.tidy(axes)
     axes.grid(True, color="#e4e7eb", lw=0.6)
-    over = {result.param for result in shown if max(result.errors.values()) > MAX_ERROR}
+    over = {result.param for result in shown if result.concern > MAX_ERROR}
     figures.name_rows(axes, [result.param for result in shown], over)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8, labelcolor=INK)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8, labelcolor=INK)
     some = f"\nThe {len(shown)} of {len(results):,} parameters with the largest errors."
     steps = max(result.steps for result in results)
     figure.heading(

@@ -13,6 +13,8 @@ from .track import CANDIDATES, EXACT, Track
 
 COLUMNS = ("param", "moment_dtype", "error", "bytes", "steps", "settled")
 MAX_ERROR = 0.1
+_COARSE = "int4"
+"""The format whose error is above `MAX_ERROR` by design, as noise that averages out."""
 _UNENDING = 1000
 """The steps that are asked of a moment that never forgets, such as a sum."""
 
@@ -27,8 +29,15 @@ class Result(NamedTuple):
     memory: int
     """The steps that its moments remember, over which an error builds up."""
 
+    @property
+    def concern(self) -> float:
+        """The largest error of a format that is meant to stay within the default limit."""
+        return max(error for name, error in self.errors.items() if name != _COARSE)
+
     def choice(self, max_error: float) -> str:
-        return next((name for name, error in self.errors.items() if error <= max_error), EXACT)
+        fitting = [name for name, error in self.errors.items() if error <= max_error] + [EXACT]
+        saves_nothing = fitting[0] == _COARSE and self.bytes[_COARSE] == self.bytes[fitting[1]]
+        return fitting[saves_nothing]
 
     def records(self) -> list[dict[str, Any]]:
         rest = self.steps, self.steps >= self.memory

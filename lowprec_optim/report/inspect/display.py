@@ -9,6 +9,7 @@ from html import escape
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
+from ...formats.registry import MOMENT_DTYPES
 from ...terminal import printable
 from .. import words
 from .findings import Finding, fit_in_fp16
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
 UNLIMITED = 10_000
 """The width of an output that is not a terminal."""
 
-_LEFT = ("param", "moment", "dtype", "shape", "algorithm", "why not int8")
-_EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero", "why not int8")
+_WHY_NOT = {name: f"why not {name}" for name in MOMENT_DTYPES}
+_LEFT = ("param", "moment", "dtype", "shape", "algorithm", *_WHY_NOT.values())
+_EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero", *_WHY_NOT.values())
 _LISTED = 10
 _PROSE_WIDTH = 100
 
@@ -63,8 +65,8 @@ def _cells(row: Row) -> dict[str, str]:
         cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
         cells["fits fp16"] = fit_in_fp16(row) or ""
     cells["algorithm"] = row.algorithm * row.mixed
-    cells["why not int8"] = row.why_not_in_blocks or ""
-    return cells
+    why = row.why_wider or ""
+    return cells | {column: why * (name == row.asked) for name, column in _WHY_NOT.items()}
 
 
 def _line(finding: Finding) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from ...rules.base import largest_ratio
 from ...terminal import printable
 from .. import words
 from ..spread import Spread
@@ -108,11 +109,9 @@ def _excess(first: Row, second: Row | None) -> float:
     """How many times Adam's first moment exceeds the most that its second allows."""
     if first.algorithm not in _ADAMS or not (second and second.spread and second.absmax):
         return 0.0
-    beta1, beta2 = map(float, first.group["betas"])
-    if second.spread.nonfinite or not beta1**2 < beta2 < 1:
+    if second.spread.nonfinite:
         return 0.0
-    # By the Cauchy-Schwarz inequality, for the two weighted sums of the same gradients.
-    most = (1 - beta1) * math.sqrt(second.absmax / (1 - beta2) / (1 - beta1**2 / beta2))
+    most = largest_ratio(first.group) * math.sqrt(second.absmax)
     return first.absmax / most if most else 0.0
 
 
@@ -212,9 +211,9 @@ def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
             f"The largest {row.moment} is in {printable(row.param)}, at "
             f"{words.factor(times)} times the median tensor's."
         )
-    reasons = Counter((row.dtype, row.why_not_in_blocks) for row in rows if row.why_not_in_blocks)
-    for (dtype, why), count in reasons.items():
-        yield f"{dtype} instead of int8 for {words.count(count, 'moment')}: {why}."
+    reasons = Counter((row.dtype, row.asked, row.why_wider) for row in rows if row.why_wider)
+    for (dtype, asked, why), count in reasons.items():
+        yield f"{dtype} instead of {asked} for {words.count(count, 'moment')}: {why}."
     if fits := [fit for row in rows if (fit := fit_in_fp16(row))]:
         yield (
             f"Of {words.count(len(fits), 'moment')}, {fits.count('as is'):,} would fit fp16's "

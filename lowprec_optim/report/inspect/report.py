@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from .. import extras, spread, words
 from . import display, findings
 from .findings import Finding
 from .memory import Memory
-from .rows import ALGORITHM, COLUMNS, WHY, Row
+from .rows import COLUMNS, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,8 +60,7 @@ class Report:
     def to_pandas(self) -> Any:
         """The records as a `pandas.DataFrame`."""
         records = self.to_records()
-        more = [key for key in (ALGORITHM, WHY) if any(key in record for record in records)]
-        frame = extras.data_frame(records, [*COLUMNS, *more])
+        frame = extras.data_frame(records, list(dict.fromkeys(chain(COLUMNS, *records))))
         return frame.astype(dict.fromkeys(COLUMNS[5:-1], float))
 
     def plot(self, top: int = 40) -> "Figure":
@@ -134,10 +134,11 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
             memory.add_state(entry, algorithm, group, params.get(name))
             decoupled = {"decoupled_weight_decay": group.get("decoupled_weight_decay")}
             kind = rules.class_name([algorithm], decoupled)
+            buffers = entry.layout.buffers
             for moment in entry.moments.values():
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
                 own = moment.format, moment.source.shape, moment.nbytes, moment.scale
-                rows.append(Row(name, *own, entry.step, group, measured, kind, mixed))
+                rows.append(Row(name, *own, entry.step, group, measured, kind, mixed, buffers))
     return Report(checkpoint.optimizer, rows, match, memory)
 
 

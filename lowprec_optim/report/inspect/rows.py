@@ -11,7 +11,7 @@ import torch
 from ...formats.base import Format, Range
 from ...formats.options import Options
 from ...formats.stored import Stored
-from ...rules.base import Group, Role
+from ...rules.base import Buffer, Group, Role
 from ..spread import Spread
 
 COLUMNS = (
@@ -28,8 +28,9 @@ COLUMNS = (
     "floor_fraction",
     "nonfinite",
 )
-ALGORITHM, WHY = "algorithm", "why_not_int8"
-"""Further columns: where an optimizer has several algorithms, and where 8 bits were asked for."""
+ALGORITHM, WHY_NOT = "algorithm", "why_not_"
+"""A further column where an optimizer has several algorithms, and the start of the name of one
+where a block format was asked for, as in `why_not_int8`."""
 FP16 = Range.of(torch.float16)
 
 
@@ -47,6 +48,8 @@ class Row:
     algorithm: str
     mixed: bool
     """Whether the optimizer has other algorithms too."""
+    buffers: tuple[Buffer, ...]
+    """All the moments that its parameter has."""
 
     @property
     def moment(self) -> str:
@@ -71,8 +74,15 @@ class Row:
         return self.format.buffer.role is Role.COPY
 
     @property
-    def why_not_in_blocks(self) -> str | None:
-        return Options.of(self.group).why_not_in_blocks(self.format, self.shape)
+    def asked(self) -> str | None:
+        """The block format that its group asks for, or else the one that it is in, if any."""
+        if (options := Options.of(self.group)).asks_for_blocks:
+            return options.moment_dtype
+        return self.dtype if self.format.blocked else None
+
+    @property
+    def why_wider(self) -> str | None:
+        return Options.of(self.group).why_wider(self.format, self.shape, self.buffers)
 
     @cached_property
     def unit(self) -> float:
@@ -132,5 +142,5 @@ class Row:
             values.append(spread.nonfinite)
         record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
         record |= {ALGORITHM: self.algorithm} if self.mixed else {}
-        asked = self.format.blocked or self.why_not_in_blocks
-        return record | ({WHY: self.why_not_in_blocks} if asked else {})
+        shown = self.format.blocked or self.why_wider
+        return record | ({f"{WHY_NOT}{self.asked}": self.why_wider} if shown else {})

@@ -1,0 +1,135 @@
+"""Four bits each for a mean and its divisor, which share one byte.
+
+The byte is an int8 of the value `16 * mean's code + divisor's code`. A mean's code of -8 marks an
+element that is not finite.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..rules.base import Buffer
+from . import block8
+from .base import Format, Ops, Tensors
+from .bits import INFINITY, from_bits, shift_right
+from .blockwise import Blockwise, fit_for_blocks, lifted_dither
+from .divisor import Divisor
+from .ratio import Ratio
+
+_INFINITE, _NAN = -128, -127
+"""The byte of an infinite divisor, whose mean is then 0, and the byte that makes both NaN."""
+_LEAST_FINITE = -7 * 16
+_LIFT = 16
+"""The lift of the dither. It drops out when a code is cut to 4 bits."""
+_KNEE = 4.0
+"""The mean's code from which its steps are twice as long."""
+_LEAN = 0.17
+"""How far the divisor's rounding leans down, as a multiple of its grid's relative spacing."""
+
+
+class Block4(Blockwise):
+    name = "int4"
+    bits = 4
+    file_version = 3
+
+    @cached_property
+    def key(self) -> str:
+        return f"{(self.buffer.divided_by or self.buffer).name}_block_codes"
+
+    def _byte(self, tensors: Tensors) -> Tensor:
+        return tensors[self.key].to(torch.int32)
+
+    def nbytes(self, shape: Sequence[int]) -> int:
+        # The divisor counts the odd byte, so that the two counts add up.
+        return super().nbytes(shape) - (math.prod(shape) + (not self.buffer.squared)) // 2
+
+    @abstractmethod
+    def _bound(self, tensors: Tensors) -> Tensor:
+        """The largest size that each block's numbers allow."""
+
+    def block_bounds(self, tensors: Tensors, extremes: Callable[[Tensor, bool], Tensor]) -> Tensor:
+        marked = extremes((tensors[self.key] < _LEAST_FINITE).view(torch.uint8), False)
+        return torch.where(marked > 0, math.inf, self._bound(tensors).flatten().cpu())
+
+
+class Divisor4(Block4, Divisor):
+    """Codes 1 to 15 are the grid."""
+
+    steps = 14
+    idle_range = 2.0**5
+
+    def code(self, tensors: Tensors) -> Tensor:
+        return self._byte(tensors) & 15
+
+    def _bound(self, tensors: Tensors) -> Tensor:
+        return torch.where(tensors[self.number_keys[0]] > 0, self.top(tensors), 0.0)
+
+    def read(self, tensors: Tensors) -> Tensor:
+        marked, code = self._byte(tensors) < _LEAST_FINITE, self.code(tensors)
+        # The bits after inf's are a NaN's.
+        return from_bits(torch.where(marked, code + INFINITY, self._finite_bits(tensors)))
+
+    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        value, position, numbers = self._place(value, tensors, ops)
+        # Rounding that is unbiased in the root's logarithm makes updates about 5% too small on
+        # so coarse a grid. Lowering the dither u by `lean * u * (1 - u)` takes that back, and
+        # leaves a root that lies on the grid where it is.
+        lean, dither = (_LEAN * self.spacing(numbers)).clamp(max=1.0), lifted_dither(ops, _LIFT)
+        minus_u = _LIFT - dither
+        code = lean * (minus_u * minus_u + minus_u) + (position + dither)
+        code = code.clamp(_LIFT, _LIFT + 15).to(torch.int32) & 15
+        mark = torch.where(value == value, _INFINITE, _NAN).to(torch.int32)
+        return {self.key: torch.where(value < math.inf, code, mark).to(self.dtype), **numbers}
+
+
+class Ratio4(Block4, Ratio):
+    """Codes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 10 units, and negative codes likewise.
+
+    Most ratios are far smaller than their block's peak, so the finer steps are near zero.
+    """
+
+    units = 10
+
+    def _bound(self, tensors: Tensors) -> Tensor:
+        return tensors[self.number_keys[0]] * self.over.top(tensors) * (1 + 2.0**-20)
+
+    def read(self, tensors: Tensors) -> Tensor:
+        byte = self._byte(tensors)
+        code = shift_right(byte, 4).to(torch.float32)
+        mean = self._mean(code + (code - code.clamp(-_KNEE, _KNEE)), tensors)
+        # These are the bits of 0 for an infinite divisor, and those of a NaN otherwise.
+        return torch.where(byte < _LEAST_FINITE, from_bits(_INFINITE - byte), mean)
+
+    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        byte, ratio = self._byte(tensors), self._in_fp32(value) / self.over.divisor(tensors)
+        finite, unmarked = ratio.abs() < math.inf, byte >= _LEAST_FINITE
+        peak = self._peak(torch.where(unmarked, ratio, 0.0), ops)
+        units = self._units(ratio, peak)
+        position = 0.5 * (units + units.clamp(-_KNEE, _KNEE))
+        code = (position + lifted_dither(ops, _LIFT)).to(torch.int32)
+        byte = torch.where(unmarked, code * 16 | self.over.code(tensors), byte)
+        return {
+            self.key: torch.where(finite, byte, _NAN).to(self.dtype),
+            self.number_keys[0]: peak.clamp(max=self.range.limit),
+        }
+
+
+def obstacle(buffer: Buffer, buffers: Sequence[Buffer]) -> str | None:
+    """Why a moment gets 8 bits and not 4, beside the other moments of its parameter."""
+    divisor, in_blocks = buffer.divided_by or buffer, fit_for_blocks(buffers)
+    if any(other.maximum_of is divisor for other in buffers):
+        return "amsgrad's maximum would ratchet up on 4-bit noise"
+    if divisor not in in_blocks or sum(other.divided_by is divisor for other in in_blocks) != 1:
+        return "only one mean and its divisor can share a byte"
+    return None
+
+
+def format_of(buffer: Buffer, buffers: Sequence[Buffer]) -> Format:
+    if obstacle(buffer, buffers):
+        return block8.format_of(buffer, buffers)
+    divisor = Divisor4(buffer.divided_by or buffer, torch.int8, root=True)
+    return divisor if buffer.squared else Ratio4(buffer, torch.int8, over=divisor)

@@ -1,0 +1,139 @@
+"""The root of a mean of squares, in even steps of its bits from a block's least to its largest.
+
+A positive fp32 read as an integer is nearly its logarithm, so this is a logarithmic grid. Code 0
+is zero, and code 1 is the grid's lower end.
+"""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .base import GRAD, Ops, Range, Tensors
+from .bits import from_bits, shift_right, to_bits
+from .blockwise import Blockwise
+
+_OCTAVE = 2**23
+"""The difference between the bits of an fp32 value and those of its double."""
+
+
+def _with_floor(least: Tensor, floor: Tensor) -> Tensor:
+    """`least`, lowered by up to 255 last places so that its last byte is the exponent of `floor`.
+
+    A block has no other place to remember its floor. Decoding takes the number as it is.
+    """
+    exponent = shift_right(to_bits(floor), 23)
+    return from_bits(((to_bits(least) - exponent) & -256) + exponent)
+
+
+def _floor_in(least: Tensor) -> Tensor:
+    """The floor that `_with_floor` left there. A conversion leaves any byte, which does no harm."""
+    floor = from_bits((to_bits(least) & 255) * _OCTAVE)
+    return torch.where(floor < 1.001 * least, floor, 0.0)
+
+
+class Placed(NamedTuple):
+    """Roots on their way to being stored."""
+
+    value: Tensor
+    position: Tensor
+    """Where each root lies among the codes. Zero lies far below any grid, and inf far above."""
+    numbers: dict[str, Tensor]
+
+
+class Divisor(Blockwise):
+    steps: ClassVar[int]
+    """The number of steps from the grid's lower end to its upper end."""
+    idle_range: ClassVar[float]
+    """The factor by which an element with no gradient may decay below its block's other roots."""
+
+    @abstractmethod
+    def code(self, tensors: Tensors) -> Tensor:
+        """Each element's code, as int32. For inf and NaN it is any code near the grid."""
+
+    @property
+    def number_keys(self) -> tuple[str, ...]:
+        return f"{self.buffer.name}_block_min", f"{self.buffer.name}_block_step"
+
+    @property
+    def range(self) -> Range:
+        return Range(2.0**-75, 2.0**-75, (1 - 2.0**-12) * 2.0**64)
+
+    def _origin(self, least: Tensor, stride: Tensor) -> Tensor:
+        """The bits that code 0 would have, if it were on the grid."""
+        return to_bits(torch.where(least > 0, least, 1.0)) - stride
+
+    def _at(self, code: Tensor | int, tensors: Tensors) -> Tensor:
+        least, step = (tensors[key] for key in self.number_keys)
+        stride = step.to(torch.int32)
+        return from_bits(self._origin(least, stride) + code * stride)
+
+    def top(self, tensors: Tensors) -> Tensor:
+        """The upper end of each block's grid."""
+        return self._at(self.steps + 1, tensors)
+
+    def spacing(self, tensors: Tensors) -> Tensor:
+        return tensors[self.number_keys[1]] * (math.log(2) / _OCTAVE)
+
+    def divisor(self, tensors: Tensors) -> Tensor:
+        """The stored roots, with a finite and positive stand-in for zero, inf and NaN."""
+        return self._at(self.code(tensors), tensors)
+
+    def _finite_bits(self, tensors: Tensors) -> Tensor:
+        """The bits of the stored roots, where those are finite."""
+        # A block whose numbers were zeroed, as by a reset of all floats, has no grid.
+        zero = torch.where(tensors[self.number_keys[0]] > 0, 0.0, 255.0).to(torch.int32)
+        return torch.where(self.code(tensors) > zero, to_bits(self.divisor(tensors)), 0)
+
+    def damage(self, tensors: Tensors) -> str | None:
+        least, step = (tensors[key] for key in self.number_keys)
+        if key := super().damage(tensors):
+            return key
+        if ((least > 0) & (least < self.range.floor)).any():
+            return self.number_keys[0]
+        octaves = least.clamp(min=self.range.floor).log2() + step * (self.steps / _OCTAVE)
+        return None if ((step == step.floor()) & (octaves < 64.1)).all() else self.number_keys[1]
+
+    def _held(self, value: Tensor, tensors: Tensors, ops: Ops) -> tuple[Tensor, Tensor]:
+        """The new roots, with those that have no gradient held at a floor; and the next floor.
+
+        A dead unit would otherwise stretch the grid, and coarsen its neighbours, without end. The
+        floor lies `idle_range` below the least root that has had a gradient, however small that
+        is, so it is negligible when such a gradient comes again. It rises only with the least root.
+        """
+        floor = _floor_in(tensors[self.number_keys[0]])
+        floor = floor.clamp(max=self.top(tensors) * (1 / self.idle_range))
+        floor = floor * self.unit(tensors[self.scale_key])
+        idle, positive = tensors[GRAD].to(torch.float32) == 0, value > 0
+
+        def at_least(bound: Tensor) -> Tensor:
+            return torch.where(idle & positive, value.clamp(min=bound), value)
+
+        least = ops.block_min(torch.where(positive, at_least(floor * self.idle_range), math.inf))
+        return at_least(floor), least * (1 / self.idle_range)
+
+    def _place(self, value: Tensor, tensors: Tensors, ops: Ops) -> Placed:
+        """Fit each block's grid to its roots."""
+        value, floor = self._in_fp32(value), None
+        lowest, _, limit = self.range
+        if GRAD in tensors:
+            value, floor = self._held(value, tensors, ops)
+        else:
+            value = value.abs()  # An edit can leave -0.
+        finite = value < math.inf
+        value = torch.where(finite, value.clamp(max=limit), value)
+        # The ends of the grid follow the roots. Rounded ends would move with the dither, and
+        # bias it.
+        most = ops.block_max(torch.where(finite, value, 0.0))
+        least = ops.block_min(torch.where(value > 0, value, math.inf))
+        least = (least if floor is None else _with_floor(least, floor)).clamp(min=lowest)
+        used = most >= lowest
+        span = torch.where(used, to_bits(most) - to_bits(least), 0).to(torch.float32)
+        least = torch.where(used, least, 0.0)
+        # The step is a little too long, so that no rounding can carry a root past the last code.
+        step = ((span * ((1 + 2.0**-20) / self.steps)).to(torch.int32) + 1).to(torch.float32)
+        distance = to_bits(value) - self._origin(least, step.to(torch.int32))
+        numbers = dict(zip(self.number_keys, (least, step), strict=True))
+        return Placed(value, distance.to(torch.float32) * (1.0 / step), numbers)
