@@ -39,6 +39,7 @@ BASE, PACKED = "fp32", f"{INT8}, int8 gradients"
 SMALLEST = f"{INT4}, int8 gradients, bf16 weights"
 
 _ADAFACTOR = {"relative_step": False, "scale_parameter": False, "beta1": 0.9}
+_STOCHASTIC = {"bf16_stochastic_round": True}
 _SMALL = {name: ADAMW[name] for name in (OURS, INT8, INT4, BNB, TORCHAO, TORCHAO4)}
 ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     BASE: (ADAMW[FUSED], FP32),

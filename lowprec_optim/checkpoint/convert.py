@@ -47,8 +47,8 @@ def convert(
             one of our optimizers or of the class that it replaces.
         destination: A safetensors file for `lp.load`; or, if the name ends in .pt, .pth or .bin,
             a file for `torch.load` and `load_state_dict`.
-        to: "int4", "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class that ours
-            replaces, which is always written by `torch.save`.
+        to: "int4", "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class
+            that ours replaces, which is always written by `torch.save`.
         force: Replace `destination` if it exists.
         progress: Called as the work advances with the fraction that is done, from 0 to 1.
     """

@@ -23,8 +23,6 @@ from .ratio import Ratio
 _INFINITE, _NAN = -128, -127
 """The byte of an infinite divisor, whose mean is then 0, and the byte that makes both NaN."""
 _LEAST_FINITE = -7 * 16
-_LIFT = 16
-"""The lift of the dither. It drops out when a code is cut to 4 bits."""
 _KNEE = 4.0
 """The mean's code from which its steps are twice as long."""
 _LEAN = 0.17
@@ -59,8 +57,7 @@ class Block4(Blockwise):
 class Divisor4(Block4, Divisor):
     """Codes 1 to 15 are the grid."""
 
-    steps = 14
-    idle_range = 2.0**5
+    infinite, steps, idle_range = _INFINITE, 14, 2.0**5
 
     def code(self, tensors: Tensors) -> Tensor:
         return self._byte(tensors) & 15
@@ -73,26 +70,23 @@ class Divisor4(Block4, Divisor):
         # The bits after inf's are a NaN's.
         return from_bits(torch.where(marked, code + INFINITY, self._finite_bits(tensors)))
 
-    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        value, position, numbers = self._place(value, tensors, ops)
-        # Rounding that is unbiased in the root's logarithm makes updates about 5% too small on
-        # so coarse a grid. Lowering the dither u by `lean * u * (1 - u)` takes that back, and
-        # leaves a root that lies on the grid where it is.
-        lean, dither = (_LEAN * self.spacing(numbers)).clamp(max=1.0), lifted_dither(ops, _LIFT)
-        minus_u = _LIFT - dither
-        code = lean * (minus_u * minus_u + minus_u) + (position + dither)
-        code = code.clamp(_LIFT, _LIFT + 15).to(torch.int32) & 15
-        mark = torch.where(value == value, _INFINITE, _NAN).to(torch.int32)
-        return {self.key: torch.where(value < math.inf, code, mark).to(self.dtype), **numbers}
+    def _dithered(self, position: Tensor, numbers: Tensors, ops: Ops) -> Tensor:
+        """Rounding that is unbiased in the root's logarithm makes updates about 5% too small on so
+        coarse a grid. Lowering the dither u by `lean * u * (1 - u)` takes that back, and leaves a
+        root that lies on the grid where it is.
+        """
+        lean, dither = (_LEAN * self.spacing(numbers)).clamp(max=1.0), lifted_dither(ops, self.lift)
+        minus_u = self.lift - dither
+        return lean * (minus_u * minus_u + minus_u) + (position + dither)
 
 
 class Ratio4(Block4, Ratio):
-    """Codes 0 to 7 stand for 0, 1, 2, 3, 4, 6, 8 and 10 units, and negative codes likewise.
+    """Codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 5 units, and negative codes likewise.
 
     Most ratios are far smaller than their block's peak, so the finer steps are near zero.
     """
 
-    units = 10
+    units = 5
 
     def _bound(self, tensors: Tensors) -> Tensor:
         return tensors[self.number_keys[0]] * self.over.top(tensors) * (1 + 2.0**-20)
@@ -100,7 +94,7 @@ class Ratio4(Block4, Ratio):
     def read(self, tensors: Tensors) -> Tensor:
         byte = self._byte(tensors)
         code = shift_right(byte, 4).to(torch.float32)
-        mean = self._mean(code + (code - code.clamp(-_KNEE, _KNEE)), tensors)
+        mean = self._mean(-0.5 * code.clamp(-_KNEE, _KNEE) + code, tensors)
         # These are the bits of 0 for an infinite divisor, and those of a NaN otherwise.
         return torch.where(byte < _LEAST_FINITE, from_bits(_INFINITE - byte), mean)
 
@@ -109,8 +103,8 @@ class Ratio4(Block4, Ratio):
         finite, unmarked = ratio.abs() < math.inf, byte >= _LEAST_FINITE
         peak = self._peak(torch.where(unmarked, ratio, 0.0), ops)
         units = self._units(ratio, peak)
-        position = 0.5 * (units + units.clamp(-_KNEE, _KNEE))
-        code = (position + lifted_dither(ops, _LIFT)).to(torch.int32)
+        position = units + units.clamp(-_KNEE / 2, _KNEE / 2)
+        code = (position + lifted_dither(ops, self.lift)).to(torch.int32)
         byte = torch.where(unmarked, code * 16 | self.over.code(tensors), byte)
         return {
             self.key: torch.where(finite, byte, _NAN).to(self.dtype),

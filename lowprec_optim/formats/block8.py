@@ -14,11 +14,11 @@ from .divisor import Divisor
 from .ratio import Ratio
 
 LIFT = 256
-"""The lift of the dither. It drops out when a code is cut to 8 bits."""
 _INFINITE, _LARGEST_CODE, _NAN = 254, 127, -128
 
 
 def dithered(position: Tensor, ops: Ops) -> Tensor:
+    """A position among the codes, plus `LIFT` and the dither. The lift drops out of 8 bits."""
     return position + lifted_dither(ops, LIFT)
 
 
@@ -42,8 +42,7 @@ class Block8(Blockwise):
 class Divisor8(Block8, Divisor):
     """Codes 1 to 253 are the grid. 254 is inf, and 255 is NaN."""
 
-    steps = 252
-    idle_range = 2.0**12
+    infinite, steps, idle_range = _INFINITE, 252, 2.0**12
 
     def code(self, tensors: Tensors) -> Tensor:
         return tensors[self.key].to(torch.int32)
@@ -52,12 +51,6 @@ class Divisor8(Block8, Divisor):
         code, finite = self.code(tensors), self._finite_bits(tensors)
         # The bits after inf's are a NaN's.
         return from_bits(torch.where(code >= _INFINITE, code + (INFINITY - _INFINITE), finite))
-
-    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        value, position, numbers = self._place(value, tensors, ops)
-        code = dithered(position, ops).clamp(LIFT, LIFT + _INFINITE).to(torch.int32)
-        code = torch.where(value == value, code, _INFINITE + 1)
-        return {self.key: code.to(self.dtype), **numbers}
 
 
 class _Signed8(Block8):

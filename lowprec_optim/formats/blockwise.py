@@ -41,6 +41,11 @@ class Blockwise(Format):
     bits: ClassVar[int]
     """The width of a code."""
 
+    @property
+    def lift(self) -> int:
+        """The lift of the dither. It drops out when a code is cut to its width."""
+        return 1 << self.bits
+
     @cached_property
     def tensors(self) -> dict[str, Spec]:
         numbers = dict.fromkeys(self.number_keys, Spec(torch.float32, Extent.BLOCK))

@@ -6,14 +6,14 @@ is zero, and code 1 is the grid's lower end.
 
 import math
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from .base import GRAD, Ops, Range, Tensors
 from .bits import from_bits, shift_right, to_bits
-from .blockwise import Blockwise
+from .blockwise import Blockwise, lifted_dither
 
 _OCTAVE = 2**23
 """The difference between the bits of an fp32 value and those of its double."""
@@ -34,16 +34,9 @@ def _floor_in(least: Tensor) -> Tensor:
     return torch.where(floor < 1.001 * least, floor, 0.0)
 
 
-class Placed(NamedTuple):
-    """Roots on their way to being stored."""
-
-    value: Tensor
-    position: Tensor
-    """Where each root lies among the codes. Zero lies far below any grid, and inf far above."""
-    numbers: dict[str, Tensor]
-
-
 class Divisor(Blockwise):
+    infinite: ClassVar[int]
+    """What is stored for inf. The next integer stands for NaN."""
     steps: ClassVar[int]
     """The number of steps from the grid's lower end to its upper end."""
     idle_range: ClassVar[float]
@@ -52,6 +45,9 @@ class Divisor(Blockwise):
     @abstractmethod
     def code(self, tensors: Tensors) -> Tensor:
         """Each element's code, as int32. For inf and NaN it is any code near the grid."""
+
+    def _dithered(self, position: Tensor, numbers: Tensors, ops: Ops) -> Tensor:
+        return position + lifted_dither(ops, self.lift)
 
     @property
     def number_keys(self) -> tuple[str, ...]:
@@ -96,44 +92,46 @@ class Divisor(Blockwise):
         octaves = least.clamp(min=self.range.floor).log2() + step * (self.steps / _OCTAVE)
         return None if ((step == step.floor()) & (octaves < 64.1)).all() else self.number_keys[1]
 
-    def _held(self, value: Tensor, tensors: Tensors, ops: Ops) -> tuple[Tensor, Tensor]:
-        """The new roots, with those that have no gradient held at a floor; and the next floor.
+    def _above_floor(self, least: Tensor, least_active: Tensor, tensors: Tensors) -> Tensor:
+        """The grid's lower end, which does not follow roots without a gradient below a floor.
 
         A dead unit would otherwise stretch the grid, and coarsen its neighbours, without end. The
         floor lies `idle_range` below the least root that has had a gradient, however small that
-        is, so it is negligible when such a gradient comes again. It rises only with the least root.
+        was, so it is negligible when such a gradient comes again. It rises only with the least
+        root, and falls with the whole block.
         """
-        floor = _floor_in(tensors[self.number_keys[0]])
-        floor = floor.clamp(max=self.top(tensors) * (1 / self.idle_range))
+        depth = 1 / self.idle_range
+        floor = _floor_in(tensors[self.number_keys[0]]).clamp(max=self.top(tensors) * depth)
         floor = floor * self.unit(tensors[self.scale_key])
-        idle, positive = tensors[GRAD].to(torch.float32) == 0, value > 0
+        floor = floor.clamp(min=least * depth).clamp(max=least_active * depth)
+        return _with_floor(least.clamp(min=floor), floor)
 
-        def at_least(bound: Tensor) -> Tensor:
-            return torch.where(idle & positive, value.clamp(min=bound), value)
-
-        least = ops.block_min(torch.where(positive, at_least(floor * self.idle_range), math.inf))
-        return at_least(floor), least * (1 / self.idle_range)
-
-    def _place(self, value: Tensor, tensors: Tensors, ops: Ops) -> Placed:
-        """Fit each block's grid to its roots."""
-        value, floor = self._in_fp32(value), None
-        lowest, _, limit = self.range
+    def _grid(self, value: Tensor, tensors: Tensors, ops: Ops) -> tuple[Tensor, Tensor]:
+        """Each block's numbers. Its ends are not rounded: they would move with the dither, and
+        bias it.
+        """
+        (lowest, _, limit), positive = self.range, value > 0
+        most = ops.block_max(torch.where(value < math.inf, value, 0.0)).clamp(max=limit)
+        least = ops.block_min(torch.where(positive, value, math.inf))
         if GRAD in tensors:
-            value, floor = self._held(value, tensors, ops)
-        else:
-            value = value.abs()  # An edit can leave -0.
-        finite = value < math.inf
-        value = torch.where(finite, value.clamp(max=limit), value)
-        # The ends of the grid follow the roots. Rounded ends would move with the dither, and
-        # bias it.
-        most = ops.block_max(torch.where(finite, value, 0.0))
-        least = ops.block_min(torch.where(value > 0, value, math.inf))
-        least = (least if floor is None else _with_floor(least, floor)).clamp(min=lowest)
-        used = most >= lowest
+            active = positive & (tensors[GRAD].to(torch.float32) != 0)
+            least_active = ops.block_min(torch.where(active, value, math.inf))
+            least = self._above_floor(least, least_active, tensors)
+        least, used = least.clamp(min=lowest).clamp(max=most), most >= lowest
         span = torch.where(used, to_bits(most) - to_bits(least), 0).to(torch.float32)
-        least = torch.where(used, least, 0.0)
-        # The step is a little too long, so that no rounding can carry a root past the last code.
-        step = ((span * ((1 + 2.0**-20) / self.steps)).to(torch.int32) + 1).to(torch.float32)
+        # The step is a little too long, so that the grid surely reaches the largest root.
+        stride = (span * ((1 + 2.0**-20) / self.steps)).to(torch.int32) + 1
+        return torch.where(used, least, 0.0), stride.to(torch.float32)
+
+    def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
+        value = self._in_fp32(value)
+        value = value if GRAD in tensors else value.abs()  # An edit can leave -0.
+        least, step = grid = self._grid(value, tensors, ops)
+        numbers = dict(zip(self.number_keys, grid, strict=True))
         distance = to_bits(value) - self._origin(least, step.to(torch.int32))
-        numbers = dict(zip(self.number_keys, (least, step), strict=True))
-        return Placed(value, distance.to(torch.float32) * (1.0 / step), numbers)
+        lifted = self._dithered(distance.to(torch.float32) * (1.0 / step), numbers, ops)
+        code = lifted.clamp(self.lift + 1, self.lift + 1 + self.steps).to(torch.int32)
+        code = torch.where(value > 0, code & (self.lift - 1), 0)
+        code = torch.where(value < math.inf, code, self.infinite)
+        code = torch.where(value == value, code, self.infinite + 1)
+        return {self.key: code.to(self.dtype), **numbers}

@@ -24,7 +24,7 @@ class Ratio(Blockwise):
     over: Divisor
 
     units: ClassVar[int]
-    """The block's peak ratio, in units of the grid's finest step."""
+    """The block's peak ratio, in units of the grid's longest step."""
 
     @property
     def needs(self) -> tuple[Format, ...]:

@@ -16,22 +16,24 @@ from torch import Tensor
 
 from .base import Algorithm, Buffer, Group, Moments, Role, Update, descended, direction, rule_of
 
-_DEVIATIONS = 2.0
-"""How many standard deviations above its mean the running maximum of a noisy v typically lies."""
+_DEVIATIONS = 3.0
+"""How many standard deviations above its mean the running maximum of a noisy v is taken to lie."""
+_OWN_VARIANCE = 4.0
+"""The variance of log v in units of 1 - beta2, for gradients with the heavy tails of real ones."""
 
 
 def _without_noise(v: Tensor, moments: Moments, k: Any) -> Tensor:
     """The new v, less what its rounding noise would add to its running maximum.
 
     A block with a wide range, as after a spike, has a coarse grid, and the maximum would keep the
-    highest of its errors for good. The variances here are those of the logarithm of v. The noise
-    matters only as far as it exceeds v's own variation, and only once v has stopped growing.
+    highest of its errors for good. The noise matters only as far as it widens v's own variation,
+    and only once v has stopped growing, which it does as 1 - beta2^t approaches 1.
     """
     if (spacing := k.spacings.get("moment2")) is None:
         return v
-    noise = spacing.minimum(spacing * spacing / (3 * k.rest2))
-    excess = _DEVIATIONS * ((noise + k.rest2).sqrt() - k.rest2.sqrt())
-    excess = excess / (k.correction * k.correction)
+    # These are variances of log v. The first term holds while v moves by less than a step.
+    noise, own = spacing.minimum(spacing * spacing / (3 * k.rest2)), _OWN_VARIANCE * k.rest2
+    excess = _DEVIATIONS * ((own + noise).sqrt() - own.sqrt()) / (k.correction * k.correction)
     fraction = k.beta2 * excess / (1 + excess)
     return torch.where(v < math.inf, v - fraction * moments["moment2"], v)
 
