@@ -6,9 +6,9 @@ Each run is saved to results/ as it ends. The tables cover every run that is the
 import argparse
 import json
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,6 +38,16 @@ FP32, BF16 = torch.float32, torch.bfloat16
 BASE, PACKED = "fp32", f"{INT8}, int8 gradients"
 SMALLEST = f"{INT4}, int8 gradients, bf16 weights"
 
+
+def _muon(params: Iterable[torch.Tensor], **options: Any) -> torch.optim.Optimizer:
+    """Muon for the small model's hidden matrices. Two tables come before them, and a head after."""
+    params = list(params)
+    hidden = [p for p in params if p.ndim == 2][2:-1]
+    rest = [p for p in params if not any(p is each for each in hidden)]
+    groups = [{"params": hidden, "use_muon": True}, {"params": rest, "use_muon": False}]
+    return lp.MuonAdamW(groups, adjust_lr_fn="match_rms_adamw", **options)
+
+
 _ADAFACTOR = {"relative_step": False, "scale_parameter": False, "beta1": 0.9}
 _STOCHASTIC = {"bf16_stochastic_round": True}
 _SMALL = {name: ADAMW[name] for name in (OURS, INT8, INT4, BNB, TORCHAO, TORCHAO4)}
@@ -52,10 +62,7 @@ ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     "torch, bf16 weights": (ADAMW["torch default"], BF16),
     "ours fp16, bf16 weights + 8 bits": (partial(ADAMW[OURS], extra_weight_bits=8), BF16),
     **{
-        f"{name}, bf16 weights, stochastic": (
-            partial(ADAMW[name], bf16_stochastic_round=True),
-            BF16,
-        )
+        f"{name}, bf16 weights, stochastic": (partial(ADAMW[name], **_STOCHASTIC), BF16)
         for name in (TORCHAO, TORCHAO4)
     },
     SMALLEST: (partial(ADAMW[INT4], grad_dtype="int8"), BF16),
@@ -64,6 +71,10 @@ ADAFACTOR_RUNS = {
     BASE: (lazy("transformers.optimization", "Adafactor", **_ADAFACTOR), FP32),
     OURS: (partial(lp.Adafactor, moment_dtype="fp16", **_ADAFACTOR), FP32),
     "ours bf16": (partial(lp.Adafactor, moment_dtype="bf16", **_ADAFACTOR), FP32),
+}
+MUON_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
+    run: (partial(_muon, moment_dtype=run.removeprefix("ours ")), FP32)
+    for run in (BASE, OURS, INT8, INT4)
 }
 
 
@@ -95,17 +106,18 @@ class Study(NamedTuple):
     """If there are several, the norm of their mean gradient is clipped to 1."""
 
 
-EIGHT_BIT_STUDIES = {
+SHORT_STUDIES = {
     "high-learning-rate": Study(tasks.small_language_model, _EIGHT, 800, 1e-2, 3),
     "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 3),
     "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 3),
     "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 1),
     "accumulation": Study(tasks.small_language_model, _PACKED, 400, 3e-3, 3, micro_batches=8),
+    "muon": Study(tasks.small_language_model, MUON_RUNS, 800, 3e-3, 3),
     "distilgpt2-accumulation": Study(tasks.distilgpt2, _PACKED, 20, 1e-4, 1, micro_batches=8),
     # The peers take seconds a step at this size on a CPU.
     "distilgpt2-short": Study(tasks.distilgpt2, _EIGHT | _EIGHT_ON_BF16, 60, 5e-5, 1),
 }
-SIXTEEN_BIT_STUDIES = {
+LONG_STUDIES = {
     "language-model": Study(tasks.language_model, _SIXTEEN | _runs(BNB), 3000, 2e-3, 3),
     "digits": Study(tasks.digits, _SIXTEEN | _runs(BNB), 600, 1e-3, 3),
     "distilgpt2": Study(tasks.distilgpt2, _SIXTEEN, 200, 5e-5, 1),
@@ -114,7 +126,7 @@ SIXTEEN_BIT_STUDIES = {
         tasks.language_model, _runs(*_ON_BF16, "ours fp16, bf16 weights + 8 bits"), 2000, 5e-5, 1
     ),
 }
-STUDIES = EIGHT_BIT_STUDIES | SIXTEEN_BIT_STUDIES
+STUDIES = SHORT_STUDIES | LONG_STUDIES
 
 
 def train(study: Study, run: str, seed: int) -> Losses:
@@ -165,7 +177,7 @@ def report(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(EIGHT_BIT_STUDIES))
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(SHORT_STUDIES))
     parser.add_argument("--runs", nargs="+", default=[""], help="only those whose names begin so")
     args = parser.parse_args()
     for name in args.studies:

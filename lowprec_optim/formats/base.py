@@ -118,6 +118,11 @@ class Format(ABC):
         return f"{self.buffer.name}_scale"
 
     @cached_property
+    def unrounded_key(self) -> str:
+        """In a step, the key under which other formats find the new values before rounding."""
+        return f"unrounded {self.buffer.name}"
+
+    @cached_property
     def tensors(self) -> dict[str, Spec]:
         """The tensors that `encode` writes, apart from the scale."""
         return {self.key: Spec(self.dtype)}

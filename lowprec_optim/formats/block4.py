@@ -25,7 +25,7 @@ _INFINITE, _NAN = -128, -127
 _LEAST_FINITE = -7 * 16
 _KNEE = 4.0
 """The mean's code from which its steps are twice as long."""
-_LEAN = 0.17
+_LEAN = 0.22
 """How far the divisor's rounding leans down, as a multiple of its grid's relative spacing."""
 
 
@@ -98,10 +98,22 @@ class Ratio4(Block4, Ratio):
         # These are the bits of 0 for an infinite divisor, and those of a NaN otherwise.
         return torch.where(byte < _LEAST_FINITE, from_bits(_INFINITE - byte), mean)
 
+    def _ratio(self, value: Tensor, tensors: Tensors) -> Tensor:
+        """In a step this is the ratio to the root before rounding, so that the divisor's rounding
+        error cancels in the next updates. Otherwise it is the ratio to the stored root, so that
+        the mean decodes as closely as it can. It is 0 for a root that cannot be divided by.
+        """
+        if (root := tensors.get(self.over.unrounded_key)) is None:
+            root, usable = self.over.divisor(tensors), self._byte(tensors) >= _LEAST_FINITE
+        else:
+            root = self.over._in_fp32(root)
+            usable = root >= self.over.range.floor
+        return value / torch.where(usable, root, math.inf)
+
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
-        byte, ratio = self._byte(tensors), self._in_fp32(value) / self.over.divisor(tensors)
+        byte, ratio = self._byte(tensors), self._ratio(self._in_fp32(value), tensors)
         finite, unmarked = ratio.abs() < math.inf, byte >= _LEAST_FINITE
-        peak = self._peak(torch.where(unmarked, ratio, 0.0), ops)
+        peak = self._peak(ratio, ops)
         units = self._units(ratio, peak)
         position = units + units.clamp(-_KNEE / 2, _KNEE / 2)
         code = (position + lifted_dither(ops, self.lift)).to(torch.int32)

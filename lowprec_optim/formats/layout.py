@@ -82,6 +82,7 @@ class Layout:
     def encode(self, values: Tensors, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         """New contents for the moments' tensors, from each moment's value under its name."""
         results: dict[str, Tensor] = {}
+        tensors = {**tensors, **{f.unrounded_key: values[f.buffer.name] for f in self.formats}}
         for fmt in self.in_order:
             results |= fmt.encode(values[fmt.buffer.name], {**tensors, **results}, ops)
         return results
