@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(CACHE)/xla/bin/python
 BENCH := PATH="$(CACHE)/bench/bin:$$PATH" $(CACHE)/bench/bin/python
 PYTEST := -m pytest -q -n 2
-ON_ANY_TARGET := $(patsubst %,tests/formats/test_%.py,codec numerics scales weights)
+ON_ANY_TARGET := $(patsubst %,tests/formats/test_%.py,codec numerics scales weights int4)
 # What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
 NOT_ON_OLDEST := xla distributed cli integrations report/history report/inspect \
 	test_examples.py test_notebooks.py engine/test_backward_conflicts.py

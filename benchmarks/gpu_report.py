@@ -93,7 +93,7 @@ def benchmark(device: torch.device) -> None:
     )  # By name, so that it cannot fall back.
     factories = {FUSED: ADAMW[FUSED]} | {
         f"ours {name}": partial(lp.AdamW, moment_dtype=name, backend=backend)
-        for name in ("fp16", "int8")
+        for name in ("fp16", "int8", "int4")
     }
     rows = 32768 if device.type == "cuda" else 1024
     large = f"one {rows} x 4096 tensor", [(rows, 4096)]

@@ -43,6 +43,7 @@ class Recipe(NamedTuple):
 _FUSED = partial(torch.optim.AdamW, fused=True)
 _PEER = lazy("bitsandbytes.optim", "AdamW8bit")
 _INT8 = partial(lp.AdamW, moment_dtype="int8")
+_INT4 = partial(lp.AdamW, moment_dtype="int4")
 _BOTH = partial(_INT8, grad_dtype="int8")
 WEIGHTS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 MOMENTS, BOTH = "ours, int8 moments", "ours, int8 moments and gradients"
@@ -56,6 +57,8 @@ RECIPES = {
         (MOMENTS, _INT8),
         (BOTH, _BOTH),
         (IN_BACKWARD, _INT8, 1, True),
+        ("ours, int4 moments and int8 gradients", partial(_INT4, grad_dtype="int8")),
+        ("ours, int4 moments, one batch, in backward", _INT4, 1, True),
     ]
 }
 BYTE_GOALS = {f"fp32, {BOTH}": 7.3, f"bf16, {BOTH}": 5.3, f"bf16, {IN_BACKWARD}": 4.3}

@@ -23,6 +23,7 @@ from .peers import (
     FAMILY,
     FORMATS,
     FUSED,
+    INT4,
     INT8,
     OURS,
     RESULTS,
@@ -57,7 +58,7 @@ def _plain(results: dict[str, dict[str, Timing]]) -> dict[str, Any]:
 
 
 def steps(device: torch.device) -> dict[str, Any]:
-    results, names = {}, (FUSED, OURS, INT8, STREAM)
+    results, names = {}, (FUSED, OURS, INT8, INT4, STREAM)
     for weights, dtype in WEIGHTS.items():
         for work, shapes in WORKLOADS.items():
             params = parameters(shapes, dtype, device, wide=work == WIDE)
@@ -141,23 +142,19 @@ def changing(device: torch.device) -> dict[str, Any]:
 def chart(results: dict[str, dict[str, Timing]]) -> None:
     from matplotlib.figure import Figure
 
-    names, figure = (
-        (FUSED, OURS, INT8, STREAM),
-        Figure(figsize=(8, 7), layout="constrained"),
-    )
+    colours = {FUSED: "#6b6b6b", OURS: "C0", INT8: "C1", INT4: "C4", STREAM: "#b5d5ee"}
+    figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.subplots()
-    for place, (name, colour) in enumerate(
-        zip(names, ("#6b6b6b", "C0", "C1", "#b5d5ee"), strict=True)
-    ):
+    for place, (name, colour) in enumerate(colours.items()):
         rows = [
             (y, row[FUSED].median / row[name].median)
             for y, row in enumerate(results.values())
             if name != STREAM or row[FUSED].median < 3 * row[STREAM].median
         ]
         bars = axes.barh(
-            [y + 0.22 * (place - 1.5) for y, _ in rows],
+            [y + 0.18 * (place - 2) for y, _ in rows],
             [x for _, x in rows],
-            0.22,
+            0.18,
             color=colour,
             label=name,
         )

@@ -24,7 +24,7 @@ from .language import Windows, evaluate, loss_of
 def parser(description: str | None, steps: int, lr: float) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--device", choices=DEVICES, default="cpu")
-    formats = ("fp16", "bf16", "fp32", "int8")
+    formats = ("fp16", "bf16", "fp32", "int8", "int4")
     result.add_argument("--moment-dtype", nargs="+", choices=formats, default=["fp16", "int8"])
     result.add_argument("--weights", choices=("fp32", "bf16"), default="fp32")
     result.add_argument("--steps", type=_steps, default=steps)

@@ -23,12 +23,12 @@ def assert_continues(cls, record):
     assert error(weights(train(opt, 1, first=4)) - before, flat(record["weights"]) - before) < 1e-4
 
 
-def assert_stays_small(cls, record):
+def assert_stays_small(cls, record, moment_dtype="int8"):
     opt = successor(cls, record)
     opt.load_state_dict(record["optimizer"])
-    assert lp.inspect(opt).to_records()[0]["dtype"] == "int8"
+    assert lp.inspect(opt).to_records()[0]["dtype"] == moment_dtype
     for key, moment in moments(opt).items():
-        assert error(moment, record["moments"][0][key]) < 0.02
+        assert error(moment, record["moments"][0][key]) < {"int8": 0.02, "int4": 0.15}[moment_dtype]
 
 
 def assert_file_opens(cls, record, folder):

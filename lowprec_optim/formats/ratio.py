@@ -50,7 +50,8 @@ class Ratio(Blockwise):
         """
         size, root = finite_size(value).float(), self.over.read(tensors)
         ratio = torch.where(size > 0, size / root, 0.0).nan_to_num(0.0, math.inf)
-        if not (outlying := ratio > limit).any():
+        # Rounding may have lowered the root by up to a step.
+        if not (outlying := ratio > limit * self.over.spacing(tensors).exp()).any():
             return value
         peak = ratio.amax(dim=1, keepdim=True)
         others = torch.where(outlying, 0.0, ratio).amax(dim=1, keepdim=True)

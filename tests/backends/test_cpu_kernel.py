@@ -42,7 +42,7 @@ def test_a_processor_without_f16c_and_a_process_without_numba():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("moment_dtype", ["fp16", "int8"])
+@pytest.mark.parametrize("moment_dtype", ["fp16", "int8", "int4"])
 def test_every_kind_of_processor_gives_the_same_bits(moment_dtype, monkeypatch):
     def run():
         torch.manual_seed(0)

@@ -81,7 +81,7 @@ def offloaded():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "fp32"])
+@pytest.mark.parametrize("moment_dtype", ["int4", "int8", "fp16", "fp32"])
 def test_the_state_of_an_offloaded_shard_stays_on_the_cpu(offloaded, moment_dtype):
     start, grad = randn([(32, 128)] * 2)
     p, plain = torch.nn.Parameter(offloaded(start)), torch.nn.Parameter(start)

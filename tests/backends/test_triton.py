@@ -50,7 +50,7 @@ def compile_for(program, name, *gpu):
 
 
 def programs_of(case, dtype=None, **storage):
-    case = case._replace(shapes=[(32, 128)]) if storage.get("moment_dtype") == "int8" else case
+    case = case._replace(shapes=[(32, 128)]) if "int" in storage.get("moment_dtype", "") else case
     opt = train(case.build(REFERENCE, dtype, **storage), 1)
     return [program for program, _ in opt._stepper.runner._compiled]
 
@@ -62,6 +62,7 @@ SAMPLES = [
         for name in ("AdamW", "Adafactor", "Muon", "AdamWScheduleFree")
     ),
     (BY_NAME["AdamW"], torch.float32, {"moment_dtype": "int8"}),
+    (BY_NAME["AdamW"], torch.bfloat16, {"moment_dtype": "int4"}),
     (BY_NAME["Adam"], torch.bfloat16, {"moment_dtype": "int8", "extra_weight_bits": 8}),
     (BY_NAME["AdamW"], torch.bfloat16, {"extra_weight_bits": 8}),
     (BY_NAME["AdamW"], torch.float16, {"moment_dtype": "fp32"}),
@@ -159,7 +160,7 @@ def self_test_with(monkeypatch, op, template, moment_dtype):
 
 
 @needs_kernel
-@pytest.mark.parametrize("moment_dtype", ["fp16", "int8"])
+@pytest.mark.parametrize("moment_dtype", ["fp16", "int8", "int4"])
 @pytest.mark.parametrize(
     ("op", "template", "sample"),
     [

@@ -70,6 +70,7 @@ def test_a_history_opens():
 
 
 FORMAT_2 = {"Adam": {"amsgrad": True}, "Lion": {}, "RMSprop": {"centered": True, "momentum": 0.9}}
+FORMAT_3 = ["AdamW", "AdEMAMix"]
 
 
 def eight_bit(name, **options):
@@ -84,13 +85,22 @@ def fourth_step(opt):
 
 
 @pytest.mark.parametrize(
-    "file", [*(f"{name}.safetensors" for name in FORMAT_2), "Adam.pt", "Adam.folder"]
+    "file",
+    [
+        *(f"format_2/{name}.safetensors" for name in FORMAT_2),
+        *(f"format_3/{name}.safetensors" for name in FORMAT_3),
+        *(
+            f"{name}.{kind}"
+            for name in ("format_2/Adam", "format_3/AdamW")
+            for kind in ("pt", "folder")
+        ),
+    ],
 )
-def test_8_bit_moments_load_exactly_and_continue(file, tmp_path):
-    path, (name, suffix) = DATA / "format_2" / file, file.split(".")
+def test_moments_in_blocks_load_exactly_and_continue(file, tmp_path):
+    name, suffix = (path := DATA / file).name.split(".")
     opt, record = eight_bit(name), load_file(path.with_name(f"{name}.moments.safetensors"))
     if suffix == "folder":
-        lp.convert(path, path := tmp_path / "file", "int8")
+        lp.convert(path, path := tmp_path / "file", "int8" if "format_2" in file else "int4")
     opt.load_state_dict(torch.load(path)) if suffix == "pt" else lp.load(opt, path)
     after, found = record.pop("after"), {key: m[:2] for key, m in moments(opt).items()}
     torch.testing.assert_close(found, record, rtol=0, atol=0)

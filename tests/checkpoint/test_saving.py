@@ -177,7 +177,7 @@ def random_change(opt, case, chance, folder):
     state, kind = opt.state[p], chance.randrange(9)
     viewed = [key for key in case.moment_keys if key in state]
     if kind == 0:
-        group["moment_dtype"] = chance.choice(["int8", "fp16", "bf16", "fp32", None])
+        group["moment_dtype"] = chance.choice(["int4", "int8", "fp16", "bf16", "fp32", None])
     elif kind == 1:
         group["second_moment"] = chance.choice(["root", "linear", None])
         group["extra_weight_bits"] = chance.choice([0, 8, 16])
@@ -197,7 +197,10 @@ def random_change(opt, case, chance, folder):
             saved[key] *= 0.75
         opt.load_state_dict(saved)
     elif kind == 6:
-        to, name = chance.choice(["int8", "fp16", "bf16", "fp32"]), chance.choice(["c.pt", "c"])
+        to, name = (
+            chance.choice(["int4", "int8", "fp16", "bf16", "fp32"]),
+            chance.choice(["c.pt", "c"]),
+        )
         lp.convert(opt.state_dict(), folder / name, to, force=True)
         lp.load(opt, folder / name) if name == "c" else opt.load_state_dict(
             torch.load(folder / name)

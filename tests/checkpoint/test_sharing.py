@@ -12,7 +12,9 @@ import lowprec_optim as lp
 from ..helpers import assert_same, params_of, randn, snapshot, stored, train
 
 SHAPES = [(40, 130), (7,)]
-STORAGE = [{"moment_dtype": each} for each in ("int8", "fp16", "fp32")] + [{"extra_weight_bits": 8}]
+STORAGE = [{"moment_dtype": each} for each in ("int4", "int8", "fp16", "fp32")] + [
+    {"extra_weight_bits": 8}
+]
 
 
 def build(target, storage):

@@ -1,4 +1,4 @@
-"""8-bit moments on shards."""
+"""8-bit and 4-bit moments on shards."""
 
 import itertools
 
@@ -58,16 +58,17 @@ def blocked(opt):
     return ["moment2_block_min" in opt.state[p] for p in params_of(opt)]
 
 
-def assert_steps_and_resumes(make, folder, **options):
+def assert_steps_and_resumes(make, folder, moment_dtype="int8", **options):
+    options["moment_dtype"], allowed = moment_dtype, {"int8": 0.01, "int4": 0.12}[moment_dtype]
     (model, opt), (_, exact) = pair(make, 3, **options), pair(plain, 3, moment_dtype="fp32")
     assert blocked(opt) == [True, False] * 3
     start = flat(plain().parameters())
-    assert error(flat(weights(opt)) - start, flat(weights(exact)) - start) < 0.01
+    assert error(flat(weights(opt)) - start, flat(weights(exact)) - start) < allowed
     assert_same_on_all_ranks(everything(opt))
     save_folder(model, opt, folder / "folder")
     lp.save(opt, folder / "file")
     for other in (plain, sharded):
-        (new_model, new), (_, reader) = pair(other), pair(other)
+        (new_model, new), (_, reader) = (pair(other, **options) for _ in "ab")
         load_folder(new_model, new, folder / "folder", alone=other is plain)
         lp.load(reader, folder / "file")
         assert_identical([moments(new), moments(reader)], [moments(opt)] * 2)
@@ -83,18 +84,20 @@ def assert_steps_and_resumes(make, folder, **options):
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
+@pytest.mark.parametrize("moment_dtype", ["int8", "int4"])
 @on_ranks(2)
-def test_uneven_and_empty_shards(tmp_path, backend):
-    assert_steps_and_resumes(sharded, tmp_path, backend=backend)
+def test_uneven_and_empty_shards(tmp_path, backend, moment_dtype):
+    assert_steps_and_resumes(sharded, tmp_path, moment_dtype, backend=backend)
 
 
+@pytest.mark.parametrize("moment_dtype", ["int8", "int4"])
 @on_ranks(2)
-def test_one_process_to_two_ranks(tmp_path):
-    single_model, single = pair(plain, 3)
+def test_one_process_to_two_ranks(tmp_path, moment_dtype):
+    single_model, single = pair(plain, 3, moment_dtype=moment_dtype)
     if dist.get_rank() == 0:
         save_folder(single_model, single, tmp_path, alone=True)
     dist.barrier()
-    load_folder(*(new := pair(sharded)), tmp_path)
+    load_folder(*(new := pair(sharded, moment_dtype=moment_dtype)), tmp_path)
     assert_identical(everything(new[1]), everything(single))
 
 
@@ -117,11 +120,11 @@ def test_blocks_need_no_collective():
 @on_ranks(2)
 def test_changing_format_and_watching_on_shards():
     (_, opt), (_, single) = pair(sharded, 2, moment_dtype="fp32"), pair(plain)
-    for moment_dtype in ("int8", "fp16", "int8"):
+    for moment_dtype in ("int8", "fp16", "int4", "int8"):
         single.param_groups[0]["moment_dtype"] = opt.param_groups[0]["moment_dtype"] = moment_dtype
         opt.load_state_dict(opt.state_dict())
         single.load_state_dict({**opt.state_dict(), "state": dict(enumerate(state(opt)))})
-        assert blocked(opt) == [moment_dtype == "int8", False] * 3
+        assert blocked(opt) == [moment_dtype != "fp16", False] * 3
         assert_identical(moments(opt), moments(single))
         with lp.History(opt) as history:
             train(opt, 1)
@@ -168,7 +171,7 @@ def of_format(name, steps=0):
     return model, train(torch.optim.AdamW(model.named_parameters()), steps)
 
 
-@pytest.mark.parametrize("other", ["stock", "fp32", "fp16", "bf16", None, "amsgrad"])
+@pytest.mark.parametrize("other", ["stock", "fp32", "fp16", "bf16", "int4", None, "amsgrad"])
 @on_ranks(2)
 def test_a_folder_of_another_format_loads_rightly_or_not_at_all(tmp_path, other):
     runs = {name: of_format(name, 3) for name in ("int8", other)}

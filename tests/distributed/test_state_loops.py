@@ -21,7 +21,7 @@ def build(name, moment_dtype):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AdEMAMix"])
-@pytest.mark.parametrize("moment_dtype", ["int8", "fp16"])
+@pytest.mark.parametrize("moment_dtype", ["int4", "int8", "fp16"])
 @on_ranks(2)
 def test_offloading_decodes_nothing_and_needs_no_collective(name, moment_dtype):
     opt, expected = (build(name, moment_dtype) for _ in "ab")

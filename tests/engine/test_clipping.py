@@ -38,7 +38,7 @@ def test_it_follows_the_stock_class_after_clip_grad_norm(case, target):
     assert error(weights(opt) - flat(start), weights(stock) - flat(start)) < case.rounding
 
 
-@pytest.mark.parametrize("moment_dtype", ["fp16", "int8"])
+@pytest.mark.parametrize("moment_dtype", ["fp16", "int8", "int4"])
 def test_small_moments_get_the_clipped_gradient_to_the_bit(target, moment_dtype):
     opt, expected = (
         target.build(lp.AdamW, randn([(33, 128), (9,)]), moment_dtype=moment_dtype) for _ in "ab"

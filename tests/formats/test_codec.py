@@ -77,7 +77,7 @@ class NvidiaNans(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "bf16"])
+@pytest.mark.parametrize("moment_dtype", ["int4", "int8", "fp16", "bf16"])
 @pytest.mark.parametrize(
     ("dtype", "bits"),
     [(torch.float16, 0), (torch.bfloat16, 0), (torch.bfloat16, 8), (torch.bfloat16, 16)],

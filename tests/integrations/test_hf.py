@@ -142,6 +142,7 @@ def test_it_takes_the_steps_of_the_optimizer_that_args_name(tmp_path, optim, opt
         ({"optim": "adamw_torch_8bit", "optim_args": "block_size=64"}, {}, lp.AdamW, "int8"),
         ({"optim": "lion_8bit"}, {"moment_dtype": "bf16"}, lp.Lion, "bf16"),
         ({"optim": "lion_8bit", "optim_args": "moment_dtype=fp16"}, {}, lp.Lion, "fp16"),
+        ({"optim": "adamw_torch_4bit"}, {}, lp.AdamW, "int4"),
         ({"optim": "adamw_torch_4bit"}, {"moment_dtype": "int8"}, lp.AdamW, "int8"),
         ({"optim": "adamw_8bit"}, {"cls": lp.Lion}, lp.Lion, "int8"),
         ({"optim": "grokadamw"}, {"cls": lp.Adam}, lp.Adam, None),
@@ -192,7 +193,7 @@ def test_every_other_name_is_refused_by_name(tmp_path):
         except ValueError as problem:
             assert repr(name.value) in str(problem)
             refused.append(name.value)
-    others = "galore|apollo|lomo|grok|stable|4bit|free_radam|free_sgd"
+    others = "galore|apollo|lomo|grok|stable|free_radam|free_sgd"
     assert refused == [n.value for n in type(name) if re.search(others, n.value)]
 
 

@@ -73,7 +73,7 @@ ZEROS = {
 
 
 @pytest.mark.parametrize(
-    ("dtype", "size", "tolerance"), [("int8", 2.1, 0.03), ("fp16", 4.01, 0.01)]
+    ("dtype", "size", "tolerance"), [("int4", 1.13, 0.3), ("int8", 2.1, 0.03), ("fp16", 4.01, 0.01)]
 )
 @pytest.mark.parametrize("name", ZEROS)
 @on_ranks(2)
@@ -90,7 +90,7 @@ def test_partitions_train_like_torchs_in_fewer_bytes(name, dtype, size, toleranc
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["unnamed", "named"])
-@pytest.mark.parametrize("dtype", ["int8", "fp16"])
+@pytest.mark.parametrize("dtype", ["int4", "int8", "fp16"])
 @pytest.mark.parametrize("name", ["stage1", "stage2-offload-bf16", "stage3-offload"])
 @on_ranks(2)
 def test_resume_is_exact(tmp_path, name, dtype, named):

@@ -52,7 +52,7 @@ def record(name, dtype=torch.float32, **options):
 def test_the_run_continues(name, options, tmp_path):
     cls, run = lp.AdamW if "AdamW" in name else lp.Adam, record(name, **options)
     assert_continues(cls, run)
-    assert_stays_small(cls, run)
+    assert_stays_small(cls, run, "int4" if "4bit" in name else "int8")
     assert_file_opens(cls, run, tmp_path)
 
 

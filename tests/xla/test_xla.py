@@ -256,7 +256,7 @@ def test_parameters_on_the_cpu_and_xla_share_an_optimizer():
     assert [opt.state[p]["moment1_scale"].device for p in params] == [p.device for p in params]
 
 
-@pytest.mark.parametrize("moment_dtype", ["int8", "fp16", "fp32"])
+@pytest.mark.parametrize("moment_dtype", ["int4", "int8", "fp16", "fp32"])
 def test_state_that_a_loop_moves_to_the_host_and_back_stays_as_small_and_exact(moment_dtype):
     opt, expected = (
         train(

@@ -36,8 +36,9 @@ class Result(NamedTuple):
 
     def choice(self, max_error: float) -> str:
         fitting = [name for name, error in self.errors.items() if error <= max_error] + [EXACT]
-        saves_nothing = fitting[0] == _COARSE and self.bytes[_COARSE] == self.bytes[fitting[1]]
-        return fitting[saves_nothing]
+        # The first steps show only a fraction of the coarse format's error.
+        trusted = self.steps >= self.memory and self.bytes[_COARSE] < self.bytes[CANDIDATES[1]]
+        return next(name for name in fitting if trusted or name != _COARSE)
 
     def records(self) -> list[dict[str, Any]]:
         rest = self.steps, self.steps >= self.memory

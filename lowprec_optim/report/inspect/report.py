@@ -134,7 +134,8 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
             memory.add_state(entry, algorithm, group, params.get(name))
             decoupled = {"decoupled_weight_decay": group.get("decoupled_weight_decay")}
             kind = rules.class_name([algorithm], decoupled)
-            buffers = entry.layout.buffers
+            ndim = max((len(m.source.shape) for m in entry.moments.values()), default=0)
+            buffers = algorithm.buffers_of(group, ndim)
             for moment in entry.moments.values():
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
                 own = moment.format, moment.source.shape, moment.nbytes, moment.scale

@@ -49,7 +49,7 @@ class Row:
     mixed: bool
     """Whether the optimizer has other algorithms too."""
     buffers: tuple[Buffer, ...]
-    """All the moments that its parameter has."""
+    """All the moments that its parameter uses."""
 
     @property
     def moment(self) -> str:

@@ -11,7 +11,7 @@ from lowprec_optim.report.audit.sampling import StratifiedSample
 from ...helpers import DATA, params_of, randn, step
 from .test_audit import errors, stock
 
-FORMATS = ("int8", "fp16", "bf16")
+FORMATS = ("int4", "int8", "fp16", "bf16")
 
 
 def compare(opt, gradients, steps, start=0):

@@ -49,7 +49,7 @@ def test_ours_and_the_stock_class_get_the_same_audit_and_train_as_without(case, 
     assert found[0]["param_1", "int8"] == found[0]["param_1", "fp16"]
 
 
-@pytest.mark.parametrize("moment_dtype", ["int8", "fp16"])
+@pytest.mark.parametrize("moment_dtype", ["int4", "int8", "fp16"])
 def test_it_starts_in_the_middle_from_our_state(moment_dtype):
     """Moments that it failed to read would be zero, and the first updates would be exact."""
     shapes = [(200, 200), (50, 3, 3, 7)]
@@ -192,10 +192,20 @@ def test_it_says_when_the_error_has_had_time_to_build_up():
     train(opt, 9)
     assert "remember about 10 steps" in str(audit)
     step(opt, [torch.ones(9), None])
-    assert [row["settled"] for row in audit.to_records()] == [True] * 3 + [False] * 3
+    assert [row["settled"] for row in audit.to_records()] == [True] * 4 + [False] * 4
     assert "Too few steps for 1 tensor" in str(audit)
     train(opt, 1)
     assert "few" not in str(audit)
+
+
+def test_int4_is_chosen_only_once_settled_and_where_it_saves_memory():
+    opt = stock([(40, 128), (9,)], betas=(0.5, 0.9))
+    audit = lp.Audit(opt)
+    train(opt, 5)
+    with pytest.warns(UserWarning, match="Too few steps"):
+        assert [group["moment_dtype"] for group in audit.param_groups(0.5)] == ["int8"]
+    train(opt, 10)
+    assert {group["moment_dtype"] for group in audit.param_groups(0.5)} == {"int4", "int8"}
 
 
 def test_its_groups_carry_on_the_run():
@@ -221,7 +231,7 @@ def test_its_groups_carry_on_the_run():
 
 def test_loads_resets_new_groups_and_closing():
     def steps():
-        return [row["steps"] for row in audit.to_records()[::3]]
+        return [row["steps"] for row in audit.to_records()[::4]]
 
     opt = train(stock([(5,), (6,)], lp.AdamW, moment_dtype="fp16"), 1)
     audit, saved = lp.Audit(opt), copy.deepcopy(opt.state_dict())
@@ -244,7 +254,7 @@ def test_it_outlives_the_optimizer_and_keeps_none_of_its_state():
     del opt
     gc.collect()
     assert moment() is None
-    assert len(audit.to_records()) == 3
+    assert len(audit.to_records()) == 4
 
 
 def test_elements_that_are_nan_in_any_format_are_left_out():
@@ -253,7 +263,7 @@ def test_elements_that_are_nan_in_any_format_are_left_out():
     grad[0, 0] = math.nan
     step(opt, [grad])
     train(opt, 12)
-    assert all(0 < found < 0.1 for found in errors(audit).values())
+    assert all(0 < e < (0.4 if "int4" in key else 0.1) for key, e in errors(audit).items())
     json.dumps(audit.to_records(), allow_nan=False)
 
 
