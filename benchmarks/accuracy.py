@@ -1,4 +1,4 @@
-"""The error of each optimizer's update against fp64, on recorded gradients."""
+"""The error of each optimizer's update on recorded gradients."""
 
 import argparse
 from collections.abc import Callable
@@ -119,11 +119,11 @@ def measure(trace: Tensor, contenders: list[str], amsgrad: bool) -> dict[str, di
 
 
 def movements(make: Factory, grads: Tensor) -> Tensor:
-    """The last 100 changes of an fp64 weight that runs free, as some optimizers need it to."""
-    p = torch.ones_like(grads[0], dtype=torch.float64)
+    """The last 100 changes of a weight that runs free, as some optimizers need it to."""
+    p = torch.zeros_like(grads[0], dtype=torch.float32)
     opt, history = make([p]), []
     for grad in grads:
-        p.grad, before = grad.double(), p.clone()
+        p.grad, before = grad.float(), p.clone()
         opt.step()
         history.append(p - before)
     return torch.stack(history[-100:])

@@ -53,10 +53,16 @@ def _find(tensor: Tensor) -> tuple[Tensor, Moment] | None:
         for param, group in store.with_state():
             view = store.view(param, group)
             record = view.record(store.name(param)) if view.stores(tensor) else None
-            for fmt in record.layout.formats if record else ():
-                if view[fmt.key] is tensor:
-                    sources = {key: Source.of(key, view[key]) for key in fmt.reads}
-                    return view[fmt.scale_key], Moment(fmt, sources)
+            formats = [f for f in record.layout.formats if view[f.key] is tensor] if record else []
+            if len(formats) > 1:
+                keys = " or ".join(repr(fmt.scale_key) for fmt in formats)
+                raise ValueError(
+                    f"This tensor holds two moments, and each has a scale. Use {keys} in the "
+                    "parameter's state, or their SCALE_VALUE entries in the state dict."
+                )
+            for fmt in formats:
+                sources = {key: Source.of(key, view[key]) for key in fmt.reads}
+                return view[fmt.scale_key], Moment(fmt, sources)
     return None
 
 

@@ -109,6 +109,14 @@ def test_the_commands(opt, capsys):
     assert "fp16 instead of int4 for 2 moments" in capsys.readouterr().out
 
 
+def test_the_shared_buffer_has_no_single_scale(opt):
+    state, before = opt.state[params_of(opt)[0]], moments(opt)
+    with pytest.raises(ValueError, match="two moments"):
+        lp.set_scale_value(state[CODES], 2.0)
+    state["moment2_scale"].fill_(4.0)
+    torch.testing.assert_close(moments(opt), {**before, "moment2": before["moment2"] / 4})
+
+
 def test_reports_and_history_show_the_decoded_moments(opt):
     grads = randn(SHAPES.values())
     grads[0][0, :3], grads[1][0] = math.nan, 1e6

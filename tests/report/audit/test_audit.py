@@ -278,7 +278,7 @@ def test_every_view_shows_names_as_text():
     assert axes.get_yticklabels()[0].get_text() == shown
     assert [dots.get_offsets()[0, 0] for dots in axes.collections] == list(errors(audit).values())
     assert audit.to_pandas().to_dict("records") == audit.to_records()
-    assert [row["bytes"] for row in audit.to_records()] == [40 * (256 + 12), 20480, 20480]
+    assert [row["bytes"] for row in audit.to_records()] == [40 * n for n in (140, 268, 512, 512)]
 
 
 def test_what_it_cannot_follow_is_refused():
