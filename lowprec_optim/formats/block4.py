@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..rules.base import Buffer
 from . import block8
-from .base import Format, Ops, Tensors
+from .base import GRAD, Format, Ops, Tensors
 from .bits import INFINITY, from_bits, shift_right
 from .blockwise import Blockwise, fit_for_blocks, lifted_dither
 from .divisor import Divisor
@@ -94,8 +94,10 @@ class Ratio4(Block4, Ratio):
     def read(self, tensors: Tensors) -> Tensor:
         byte = self._byte(tensors)
         code = shift_right(byte, 4).to(torch.float32)
+        # Each code is worth a unit, less a half for each one up to the knee.
         mean = self._mean(-0.5 * code.clamp(-_KNEE, _KNEE) + code, tensors)
-        # These are the bits of 0 for an infinite divisor, and those of a NaN otherwise.
+        # The difference is 0 for an infinite divisor. Otherwise it is a small negative integer,
+        # whose bits are those of a NaN.
         return torch.where(byte < _LEAST_FINITE, from_bits(_INFINITE - byte), mean)
 
     def _ratio(self, value: Tensor, tensors: Tensors) -> Tensor:
@@ -103,11 +105,11 @@ class Ratio4(Block4, Ratio):
         error cancels in the next updates. Otherwise it is the ratio to the stored root, so that
         the mean decodes as closely as it can. It is 0 for a root that cannot be divided by.
         """
-        if (root := tensors.get(self.over.unrounded_key)) is None:
-            root, usable = self.over.divisor(tensors), self._byte(tensors) >= _LEAST_FINITE
-        else:
-            root = self.over._in_fp32(root)
+        if GRAD in tensors:
+            root = self.over.unrounded(tensors)
             usable = root >= self.over.range.floor
+        else:
+            root, usable = self.over.divisor(tensors), self._byte(tensors) >= _LEAST_FINITE
         return value / torch.where(usable, root, math.inf)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:

@@ -2,6 +2,11 @@
 
 A positive fp32 read as an integer is nearly its logarithm, so this is a logarithmic grid. Code 0
 is zero, and code 1 is the grid's lower end.
+
+An element is *idle* in a step where its gradient is zero. A dead unit would decay without end, and
+stretch the grid for all its neighbours, so an idle root falls no further than its block's *floor*.
+The floor lies `idle_range` below the least root that has had a gradient, however small that was, so
+it is negligible when such a gradient comes again.
 """
 
 import math
@@ -19,6 +24,10 @@ _OCTAVE = 2**23
 """The difference between the bits of an fp32 value and those of its double."""
 
 
+def _active(tensors: Tensors) -> Tensor:
+    return tensors[GRAD].to(torch.float32) != 0
+
+
 def _with_floor(least: Tensor, floor: Tensor) -> Tensor:
     """`least`, lowered by up to 255 last places so that its last byte is the exponent of `floor`.
 
@@ -29,18 +38,22 @@ def _with_floor(least: Tensor, floor: Tensor) -> Tensor:
 
 
 def _floor_in(least: Tensor) -> Tensor:
-    """The floor that `_with_floor` left there. A conversion leaves any byte, which does no harm."""
+    """The floor that `_with_floor` left in a number, which it may have lowered to just below it.
+
+    After a conversion the byte is arbitrary. A floor that is too high to be true counts as none,
+    and any other is corrected within a step.
+    """
     floor = from_bits((to_bits(least) & 255) * _OCTAVE)
     return torch.where(floor < 1.001 * least, floor, 0.0)
 
 
 class Divisor(Blockwise):
     infinite: ClassVar[int]
-    """What is stored for inf. The next integer stands for NaN."""
+    """The value of the byte that stands for inf. The next value stands for NaN."""
     steps: ClassVar[int]
     """The number of steps from the grid's lower end to its upper end."""
     idle_range: ClassVar[float]
-    """The factor by which an element with no gradient may decay below its block's other roots."""
+    """The factor by which the floor lies below the least root that has had a gradient."""
 
     @abstractmethod
     def code(self, tensors: Tensors) -> Tensor:
@@ -80,8 +93,8 @@ class Divisor(Blockwise):
     def _finite_bits(self, tensors: Tensors) -> Tensor:
         """The bits of the stored roots, where those are finite."""
         # A block whose numbers were zeroed, as by a reset of all floats, has no grid.
-        zero = torch.where(tensors[self.number_keys[0]] > 0, 0.0, 255.0).to(torch.int32)
-        return torch.where(self.code(tensors) > zero, to_bits(self.divisor(tensors)), 0)
+        last_zero = torch.where(tensors[self.number_keys[0]] > 0, 0.0, 255.0).to(torch.int32)
+        return torch.where(self.code(tensors) > last_zero, to_bits(self.divisor(tensors)), 0)
 
     def damage(self, tensors: Tensors) -> str | None:
         least, step = (tensors[key] for key in self.number_keys)
@@ -92,19 +105,16 @@ class Divisor(Blockwise):
         octaves = least.clamp(min=self.range.floor).log2() + step * (self.steps / _OCTAVE)
         return None if ((step == step.floor()) & (octaves < 64.1)).all() else self.number_keys[1]
 
-    def _above_floor(self, least: Tensor, least_active: Tensor, tensors: Tensors) -> Tensor:
-        """The grid's lower end, which does not follow roots without a gradient below a floor.
+    def _floor(self, tensors: Tensors) -> Tensor:
+        """Each block's floor before a step. It falls with the top, if the whole block is idle."""
+        highest = self.top(tensors) * (1 / self.idle_range)
+        floor = _floor_in(tensors[self.number_keys[0]]).clamp(max=highest)
+        return floor * self.unit(tensors[self.scale_key])
 
-        A dead unit would otherwise stretch the grid, and coarsen its neighbours, without end. The
-        floor lies `idle_range` below the least root that has had a gradient, however small that
-        was, so it is negligible when such a gradient comes again. It rises only with the least
-        root, and falls with the whole block.
-        """
-        depth = 1 / self.idle_range
-        floor = _floor_in(tensors[self.number_keys[0]]).clamp(max=self.top(tensors) * depth)
-        floor = floor * self.unit(tensors[self.scale_key])
-        floor = floor.clamp(min=least * depth).clamp(max=least_active * depth)
-        return _with_floor(least.clamp(min=floor), floor)
+    def unrounded(self, tensors: Tensors) -> Tensor:
+        """In a step, the new roots before rounding, with the idle ones held at the floor."""
+        root = self._in_fp32(tensors[self.unrounded_key])
+        return torch.where(_active(tensors), root, root.clamp(min=self._floor(tensors)))
 
     def _grid(self, value: Tensor, tensors: Tensors, ops: Ops) -> tuple[Tensor, Tensor]:
         """Each block's numbers. Its ends are not rounded: they would move with the dither, and
@@ -114,9 +124,11 @@ class Divisor(Blockwise):
         most = ops.block_max(torch.where(value < math.inf, value, 0.0)).clamp(max=limit)
         least = ops.block_min(torch.where(positive, value, math.inf))
         if GRAD in tensors:
-            active = positive & (tensors[GRAD].to(torch.float32) != 0)
-            least_active = ops.block_min(torch.where(active, value, math.inf))
-            least = self._above_floor(least, least_active, tensors)
+            active = ops.block_min(torch.where(positive & _active(tensors), value, math.inf))
+            # The floor rises with the least of all roots, and falls with the least active one.
+            floor = self._floor(tensors).clamp(min=least * (1 / self.idle_range))
+            floor = floor.clamp(max=active * (1 / self.idle_range))
+            least = _with_floor(least.clamp(min=floor), floor)
         least, used = least.clamp(min=lowest).clamp(max=most), most >= lowest
         span = torch.where(used, to_bits(most) - to_bits(least), 0).to(torch.float32)
         # The step is a little too long, so that the grid surely reaches the largest root.

@@ -32,8 +32,9 @@ def possible_formats(buffers: tuple[Buffer, ...]) -> dict[Buffer, tuple[Format, 
         formats = [of_floats(buffer, dtype, root) for root in roots for dtype in FLOATS]
         for each in MOMENT_DTYPES.values():
             if each.block_format and buffer in in_blocks:
-                companies = buffers, in_blocks, [buffer]
-                formats += (each.block_format(buffer, company) for company in companies)
+                # A format depends on which other moments the parameter has.
+                subsets = buffers, in_blocks, [buffer]
+                formats += (each.block_format(buffer, subset) for subset in subsets)
         found[buffer] = tuple(dict.fromkeys(formats))
     return found
 

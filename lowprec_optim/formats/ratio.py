@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .base import Format, Tensors
 from .bits import finite_size
+from .blocks import BLOCK
 from .blockwise import Blockwise
 from .divisor import Divisor
 
@@ -24,7 +25,7 @@ class Ratio(Blockwise):
     over: Divisor
 
     units: ClassVar[int]
-    """The block's peak ratio, in units of the grid's longest step."""
+    """The number of units that the block's peak ratio has."""
 
     @property
     def needs(self) -> tuple[Format, ...]:
@@ -44,32 +45,26 @@ class Ratio(Blockwise):
         return ratio * (self.units * (1 - 2.0**-23) / peak)
 
     def cut_outliers(self, value: Tensor, tensors: Tensors, limit: float) -> Tensor:
-        """An edit that makes one divisor tiny gives its mean a huge ratio, beside which all the
-        other ratios of the block would round to zero. So the ratios above `limit` are cut to the
-        largest of the others, in those blocks where that loses less of the means than it saves.
+        """An edit that makes one divisor tiny gives its mean a huge ratio, beside which the other
+        ratios of the block would round to zero. Such a ratio is cut to the largest of the others.
         """
-        size, root = finite_size(value).float(), self.over.read(tensors)
-        ratio = torch.where(size > 0, size / root, 0.0).nan_to_num(0.0, math.inf)
-        # Rounding may have lowered the root by up to a step.
-        if not (outlying := ratio > limit * self.over.spacing(tensors).exp()).any():
+        root = self.over.divisor(tensors)
+        ratio = finite_size(value) / root
+        # Rounding may have lowered the root by up to a step of its grid.
+        impossible = ratio > limit * self.over.spacing(tensors).exp()
+        if not impossible.any():
             return value
-        peak = ratio.amax(dim=1, keepdim=True)
+        # An edit of all divisors alike raises all ratios alike, which the block can hold.
+        ordinary = ~impossible & (ratio > 0)
+        typical = torch.where(ordinary, root, math.nan).nanmedian(dim=1, keepdim=True).values
+        enough = ordinary.sum(dim=1, keepdim=True) >= BLOCK // 8
+        outlying = impossible & enough & (root < typical / 8)
         others = torch.where(outlying, 0.0, ratio).amax(dim=1, keepdim=True)
-        relative = size / size.amax(dim=1, keepdim=True)
-
-        def loss(lost: Tensor) -> Tensor:
-            """The squared error of each block, from the fraction of each mean that is lost."""
-            return (relative * lost.nan_to_num(0.0).clamp(max=1)).square().sum(dim=1, keepdim=True)
-
-        def rounded_away(peak: Tensor) -> Tensor:
-            return peak / (math.sqrt(12) * self.units * ratio)
-
-        pays = loss(torch.where(outlying, 1.0, rounded_away(others))) < loss(rounded_away(peak))
-        if (cut := pays & outlying).any():
+        if (cut := outlying & (ratio > 2 * others)).any():
             warnings.warn(
                 f"Some elements of {self.buffer.name} are larger than any gradients could make "
                 f"them beside their {self.over.buffer.name}. {self.name} cannot hold both them and "
                 "their neighbours, so they are cut. A 16-bit moment_dtype would keep them.",
                 stacklevel=2,
             )
-        return torch.where(cut, value * (others / ratio), value)
+        return torch.where(cut, value.sign() * others * root, value)

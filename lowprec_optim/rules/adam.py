@@ -22,18 +22,20 @@ _OWN_VARIANCE = 4.0
 """The variance of log v in units of 1 - beta2, for gradients with the heavy tails of real ones."""
 
 
-def _without_noise(v: Tensor, moments: Moments, k: Any) -> Tensor:
-    """The new v, less what its rounding noise would add to its running maximum.
+def _for_maximum(v: Tensor, moments: Moments, k: Any) -> Tensor:
+    """The new v, lowered by as much as its rounding noise would raise its running maximum.
 
     A block with a wide range, as after a spike, has a coarse grid, and the maximum would keep the
-    highest of its errors for good. The noise matters only as far as it widens v's own variation,
-    and only once v has stopped growing, which it does as 1 - beta2^t approaches 1.
+    highest of its errors for good.
     """
     if (spacing := k.spacings.get("moment2")) is None:
         return v
-    # These are variances of log v. The first term holds while v moves by less than a step.
+    # These are variances of log v. Dither adds the first while v moves by less than a step of its
+    # grid. It never adds more than 2/3 spacing^2 a step, which v forgets at the rate 2 (1 - beta2).
     noise, own = spacing.minimum(spacing * spacing / (3 * k.rest2)), _OWN_VARIANCE * k.rest2
-    excess = _DEVIATIONS * ((own + noise).sqrt() - own.sqrt()) / (k.correction * k.correction)
+    # The noise counts only as far as it widens v's own variation, and only once v has stopped
+    # growing and the maximum has had time to collect it, as (1 - beta2^t)^4 approaches 1.
+    excess = _DEVIATIONS * ((own + noise).sqrt() - own.sqrt()) * k.correction**-8
     fraction = k.beta2 * excess / (1 + excess)
     return torch.where(v < math.inf, v - fraction * moments["moment2"], v)
 
@@ -44,7 +46,7 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
     v = k.beta2 * moments["moment2"] + k.rest2 * g * g
     new = {"moment2": v}
     if "moment2_max" in moments:
-        new["moment2_max"] = moments["moment2_max"].maximum(_without_noise(v, moments, k))
+        new["moment2_max"] = moments["moment2_max"].maximum(_for_maximum(v, moments, k))
         v = moments["moment2_max"].maximum(v)
     # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
     # would set a scale under which all the other elements are rounding noise.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -179,6 +180,8 @@ def largest_ratio(group: Group) -> float:
     The bound is the Cauchy-Schwarz inequality, for two weighted sums of the same gradients.
     """
     match group.get("betas"):
-        case (beta1, beta2, *_) if beta1**2 < beta2 < 1:
-            return float(1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
+        case (Real() | Tensor() as first, Real() | Tensor() as second, *_):
+            beta1, beta2 = float(first), float(second)
+            if beta1**2 < beta2 < 1:
+                return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
     return math.inf

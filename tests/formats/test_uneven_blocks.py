@@ -77,6 +77,38 @@ def test_amsgrad_does_not_keep_the_rounding_noise_of_a_spike():
     assert list(gains) == pytest.approx([1, 1, 1], abs=0.05)
 
 
+@pytest.mark.long
+def test_amsgrad_is_not_too_fast_after_a_brief_peak():
+    options = {"lr": 1.0, "amsgrad": True, "weight_decay": 0.0}
+    opt = build(QUICKEST, shapes=[SHAPE], moment_dtype="int8", **options)
+    grads = (torch.randn(2500, *SHAPE) + 1) * 1e-3 ** torch.rand(SHAPE)
+    grads[1500:] /= 10
+    ours, exact = (last_updates(each, grads) for each in (opt, exact_twin(opt, **options)))
+    assert gain(ours, exact) == pytest.approx(1, abs=0.04)
+
+
+@both_formats
+def test_the_mean_of_a_dead_element_fades_even_if_its_root_decays_faster(target, moment_dtype):
+    opt = build(target, shapes=[SHAPE], moment_dtype=moment_dtype, betas=(0.5, 2.0**-8))
+    grad = torch.ones(SHAPE)
+    for _ in range(8):
+        step(opt, [grad])
+        grad[:, 0] = 0
+    assert moments(opt)["moment1"][:, 0].abs().max() < 0.05
+
+
+@pytest.mark.parametrize(("moment_dtype", "allowed"), [("int8", 0.02), ("int4", 0.25)])
+def test_zeroing_some_second_moments_keeps_every_mean(moment_dtype, allowed):
+    opt, some = (
+        train(build(QUICKEST, shapes=[SHAPE], moment_dtype=moment_dtype), 30),
+        torch.rand(SHAPE) < 0.1,
+    )
+    before = moments(opt)["moment1"]
+    opt.state[params_of(opt)[0]]["exp_avg_sq"][some] = 0
+    opt.load_state_dict(opt.state_dict())
+    assert all(error(moments(opt)["moment1"][p], before[p]) < allowed for p in (some, ~some))
+
+
 def by_view(opt, second):
     opt.state[params_of(opt)[0]]["exp_avg_sq"].copy_(second)
 
@@ -93,9 +125,13 @@ def by_load(opt, second):
 
 @pytest.mark.parametrize(("moment_dtype", "allowed"), [("int8", 0.02), ("int4", 0.25)])
 @pytest.mark.parametrize("edit", [by_view, by_method, by_load])
-@pytest.mark.parametrize(("tiny", "columns"), [(1e-12, 1), (1e-8, 20), (0.0, 1)])
+@pytest.mark.parametrize(("tiny", "columns"), [(1e-12, 1), (1e-8, 20), (1e-12, 80)])
 def test_a_tiny_second_moment_costs_only_its_own_mean(moment_dtype, allowed, edit, tiny, columns):
     opt = train(build(QUICKEST, shapes=[SHAPE], moment_dtype=moment_dtype), 30)
+    first, second = moments(opt)["moment1"], moments(opt)["moment2"]
+    first[:, 0] *= 30  # As when an element is reset after a spike.
+    second[:, 0] *= 900
+    opt.set_moments(params_of(opt)[0], moment1=first, moment2=second)
     first, second = moments(opt)["moment1"], moments(opt)["moment2"]
     second[:, :columns] = tiny
     with pytest.warns(UserWarning, match="so they are cut"):

@@ -32,7 +32,7 @@ def draw(results: Sequence[Result], top: int) -> Plot:
     axes.set_xlabel("relative error of the update", color=INK, size=9)
     figures.tidy(axes)
     axes.grid(True, color="#e4e7eb", lw=0.6)
-    over = {result.param for result in shown if result.concern > MAX_ERROR}
+    over = {result.param for result in shown if result.worst_fine_error > MAX_ERROR}
     figures.name_rows(axes, [result.param for result in shown], over)
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8, labelcolor=INK)
     some = f"\nThe {len(shown)} of {len(results):,} parameters with the largest errors."

@@ -30,8 +30,8 @@ class Result(NamedTuple):
     """The steps that its moments remember, over which an error builds up."""
 
     @property
-    def concern(self) -> float:
-        """The largest error of a format that is meant to stay within the default limit."""
+    def worst_fine_error(self) -> float:
+        """The largest error of any format but the coarse one."""
         return max(error for name, error in self.errors.items() if name != _COARSE)
 
     def choice(self, max_error: float) -> str:

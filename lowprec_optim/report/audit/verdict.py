@@ -45,7 +45,7 @@ def too_early(results: Sequence[Result]) -> str | None:
 
 
 def worst_first(results: Sequence[Result]) -> list[Result]:
-    return sorted(results, key=lambda result: -result.concern)
+    return sorted(results, key=lambda result: -result.worst_fine_error)
 
 
 class Verdict(NamedTuple):
@@ -118,7 +118,7 @@ class Verdict(NamedTuple):
         first, *rest = map(escape, self.sentences())
         parts = [f"<p><b>{first}</b></p>", *(f"<p>{sentence}</p>" for sentence in rest)]
         if self.results:
-            bad = [result.concern > MAX_ERROR for result in worst_first(self.results)]
+            bad = [result.worst_fine_error > MAX_ERROR for result in worst_first(self.results)]
             parts.append(display.html_table(self.formats(), ["first"] * len(CANDIDATES), left=2))
             parts.append(display.html_table(self.tensors(), ["first" + " bad" * b for b in bad], 2))
         return display.html_page(parts)
