@@ -17,7 +17,7 @@ from ..backends.runner import Runner
 from ..backends.table import row_of
 from ..formats.base import GRAD
 from ..formats.layout import Layout
-from ..formats.options import OPTIONS
+from ..formats.options import layout_settings
 from ..rules.base import Algorithm, Group
 from ..state.record import Record
 from ..state.store import Store
@@ -33,7 +33,7 @@ class Kind:
     group: Group
     algorithm: Algorithm
     options: tuple[object, ...]
-    """The group's storage options, as they are spelt there."""
+    """The group's `layout_settings`."""
     layout: Layout
     fresh: bool
     """Whether the moments are created by this step."""
@@ -53,7 +53,7 @@ class Kind:
         for ndim in self.ndims:
             if algorithm.buffers_of(group, ndim) != buffers:
                 return False
-        return tuple(map(group.get, OPTIONS)) == self.options
+        return layout_settings(group) == self.options
 
     def batch_key_for(self, form: Form, runner: Runner) -> BatchKey | None:
         """A rule's flags can change from step to step, and each set of flags is another kernel."""
@@ -91,7 +91,7 @@ class Row:
             key, job = step.job(runner)
             if key.backend.fused and not needing_copies(key.program, job, fused=True):
                 self.cells = row_of(key.program, job)
-        options, has_factor = tuple(map(step.group.get, OPTIONS)), GRAD_FACTOR in step.inputs
+        options, has_factor = layout_settings(step.group), GRAD_FACTOR in step.inputs
         fields = step.algorithm, options, step.layout, fresh, has_factor, key
         self.kind = _kinds.setdefault((id(step.group), *fields), Kind(step.group, *fields))
         self.kind.ndims.add(step.param.ndim)

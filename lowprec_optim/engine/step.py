@@ -15,7 +15,7 @@ from ..backends.program import GRAD_FACTOR, Form, send
 from ..backends.runner import Runner
 from ..formats.base import GRAD, compute_dtype
 from ..formats.gradient import GRAD_UNIT
-from ..formats.options import Options, layout_of
+from ..formats.options import layout_of
 from ..gradients.packed import packed_sum_of, stored_tensor_of
 from ..rules.base import Group, Progress, Rule
 from ..state.entry import Entry
@@ -111,7 +111,7 @@ class Step:
         )
         checks.check_param(param, algorithm, type(store.optimizer).__name__, RuntimeError)
         checks.check_tensors(name, param, self._grads[index], view.own(), algorithm)
-        layout = layout_of(algorithm.buffers_of(group, param.ndim), Options.of(group), param)
+        layout = layout_of(algorithm.buffers_of(group, param.ndim), group, param)
         live, fresh = None if view.edits() else view.record(name), False
         if live and live.can_step(layout, param):
             record = live.with_own_count(name)

@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..rules.base import Buffer
+from ..rules.base import Buffer, Group, betas_of
 from . import block8
 from .base import GRAD, Format, Ops, Tensors
 from .bits import INFINITY, from_bits, shift_right
@@ -23,6 +23,7 @@ from .ratio import Ratio
 _INFINITE, _NAN = -128, -127
 """The byte of an infinite divisor, whose mean is then 0, and the byte that makes both NaN."""
 _LEAST_FINITE = -7 * 16
+_LARGEST_BETA1 = 0.96
 _KNEE = 4.0
 """The mean's code from which its steps are twice as long."""
 _LEAN = 0.22
@@ -124,6 +125,13 @@ class Ratio4(Block4, Ratio):
             self.key: torch.where(finite, byte, _NAN).to(self.dtype),
             self.number_keys[0]: peak.clamp(max=self.range.limit),
         }
+
+
+def unfit_settings(group: Group) -> str | None:
+    """Why all of a group's moments get 8 bits and not 4."""
+    if (betas := betas_of(group)) and betas[0] > _LARGEST_BETA1:
+        return f"with beta1 above {_LARGEST_BETA1}, a mean keeps its 4-bit errors for too long"
+    return None
 
 
 def obstacle(buffer: Buffer, buffers: Sequence[Buffer]) -> str | None:

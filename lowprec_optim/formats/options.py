@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..rules.base import Buffer, Group, Role
-from . import blocks, registry
+from . import block4, blocks, registry
 from .base import FLOATS, HALVES, Format, compute_dtype
 from .blockwise import fit_for_blocks
 from .layout import Layout
@@ -71,6 +71,13 @@ class Options(NamedTuple):
         values: list[Any] = [parse_option(option, group.get(option)) for option in OPTIONS]
         return cls(*values)
 
+    def suited_to(self, group: Group) -> "Options":
+        """These options, with the next larger `moment_dtype` if a group's settings need that."""
+        if not self._chosen.unfit_settings(group):
+            return self
+        names = list(MOMENT_DTYPES)
+        return self._replace(moment_dtype=names[names.index(str(self.moment_dtype)) + 1])
+
     @property
     def _chosen(self) -> MomentDtype:
         return MOMENT_DTYPES[self.moment_dtype or "fp32"]
@@ -87,12 +94,14 @@ class Options(NamedTuple):
         """The dtype of the moments that are stored as floats."""
         return self._chosen.floats if self.moment_dtype else weight_dtype
 
-    def why_wider(self, fmt: Format, shape: Sequence[int], buffers: Sequence[Buffer]) -> str | None:
+    def why_wider(
+        self, fmt: Format, shape: Sequence[int], buffers: Sequence[Buffer], group: Group
+    ) -> str | None:
         """Why these options gave one of a parameter's moments more bits than they ask for."""
         if not self.asks_for_blocks:
             return None
         if fmt.blocked:
-            return self._chosen.obstacle(fmt.buffer, buffers)
+            return self._chosen.obstacle(fmt.buffer, buffers) or self._chosen.unfit_settings(group)
         if fmt.buffer.role is Role.COPY:
             return fmt.buffer.needs_16_bits
         if fmt.dtype != self._chosen.floats:
@@ -122,8 +131,14 @@ class Options(NamedTuple):
         return LOW_DTYPES[self.extra_weight_bits]
 
 
-def layout_of(buffers: tuple[Buffer, ...], options: Options, param: torch.Tensor) -> Layout:
+def layout_settings(group: Group) -> tuple[object, ...]:
+    """What a layout depends on in a group, beside its buffers. It is quick to find and compare."""
+    return (*map(group.get, OPTIONS), block4.unfit_settings(group))
+
+
+def layout_of(buffers: tuple[Buffer, ...], group: Group, param: torch.Tensor) -> Layout:
     """The layout of some of a parameter's moments. The parameter's values are not read."""
+    options = Options.of(group).suited_to(group)
     blocked = options.asks_for_blocks and not blocks.obstacle(param.shape, param)
     return _layout_of(buffers, options, param.dtype, blocked)
 
@@ -133,11 +148,11 @@ def layout_at_rest(buffers: tuple[Buffer, ...], group: Group, param: torch.Tenso
 
     An unused moment is stored on its own, so that a step can leave it as it is.
     """
-    options, used = Options.of(group), tuple(b for b in buffers if b.used(group, param.ndim))
-    layout = layout_of(used, options, param)
+    used = tuple(b for b in buffers if b.used(group, param.ndim))
+    layout = layout_of(used, group, param)
     if used == buffers:
         return layout
-    alone = (layout_of((b,), options, param).formats[0] for b in buffers if b not in used)
+    alone = (layout_of((b,), group, param).formats[0] for b in buffers if b not in used)
     formats = sorted((*layout.formats, *alone), key=lambda fmt: buffers.index(fmt.buffer))
     return Layout.of(tuple(formats), layout.low)
 

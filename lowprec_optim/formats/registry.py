@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..rules.base import Buffer
+from ..rules.base import Buffer, Group
 from . import block4, block8
 from .base import Format
 
@@ -25,10 +25,14 @@ class MomentDtype(NamedTuple):
     """The first version of our files that can hold it."""
     obstacle: Callable[[Buffer, Sequence[Buffer]], str | None] = lambda buffer, buffers: None
     """Tells why `block_format` gives a moment more bits than the name says, if it does."""
+    unfit_settings: Callable[[Group], str | None] = lambda group: None
+    """Tells why a group gets the next larger `moment_dtype` instead, if it does."""
 
 
 MOMENT_DTYPES = {
-    "int4": MomentDtype(("4bit",), torch.float16, block4.format_of, 3, block4.obstacle),
+    "int4": MomentDtype(
+        ("4bit",), torch.float16, block4.format_of, 3, block4.obstacle, block4.unfit_settings
+    ),
     "int8": MomentDtype(("8bit",), torch.float16, block8.format_of, 2),
     "fp16": MomentDtype(("float16", "half"), torch.float16),
     "bf16": MomentDtype(("bfloat16",), torch.bfloat16),

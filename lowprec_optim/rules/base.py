@@ -174,14 +174,20 @@ def direction(group: Group) -> float:
     return -1.0 if group["maximize"] else 1.0
 
 
+def betas_of(group: Group) -> tuple[float, float] | None:
+    """The decays of a mean and of its divisor, if the group has them under their usual name."""
+    match group.get("betas"):
+        case (Real() | Tensor() as beta1, Real() | Tensor() as beta2, *_):
+            return float(beta1), float(beta2)
+    return None
+
+
 def largest_ratio(group: Group) -> float:
     """The most that gradients can make of `mean / sqrt(mean of squares)`, with a group's betas.
 
     The bound is the Cauchy-Schwarz inequality, for two weighted sums of the same gradients.
     """
-    match group.get("betas"):
-        case (Real() | Tensor() as first, Real() | Tensor() as second, *_):
-            beta1, beta2 = float(first), float(second)
-            if beta1**2 < beta2 < 1:
-                return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))
-    return math.inf
+    beta1, beta2 = betas_of(group) or (1.0, 1.0)
+    if not beta1**2 < beta2 < 1:
+        return math.inf
+    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2))

@@ -160,7 +160,7 @@ def build(
 ) -> Record:
     """A record with the entry's moments. With `to_step`, it also has all that the group needs."""
     options, needed = Options.of(group), algorithm.buffers_of(group, param.ndim)
-    _check(name, entry, param, layout_of(needed, options, param))
+    _check(name, entry, param, layout_of(needed, group, param))
     entry = _completed(entry, param, algorithm, group) if to_step else entry
     present = {*entry.moments, *(buffer.name for buffer in needed if to_step)}
     layout = layout_at_rest(tuple(b for b in algorithm.buffers if b.name in present), group, param)

@@ -72,6 +72,17 @@ def test_amsgrad_keeps_8_bits_for_as_long_as_it_is_on(target):
         assert_same(opt, before)
 
 
+def test_a_mean_with_a_long_memory_keeps_8_bits(target):
+    opt = build(target)
+    for number, beta1 in enumerate([0.95, 0.95, 0.99, 0.9], 1):
+        opt.param_groups[0]["betas"] = (beta1, 0.999)
+        assert dtypes(train(opt, 1, number)) == ["int8" if beta1 == 0.99 else "int4"] * 2
+        assert ("beta1 above" in " ".join(str(lp.inspect(opt)).split())) == (beta1 == 0.99)
+        before = snapshot(opt)
+        opt.load_state_dict(opt.state_dict())
+        assert_same(opt, before)
+
+
 def test_a_mean_that_falls_out_of_use_is_kept_apart_from_its_divisor():
     opt = train(build(QUICKEST, lp.Prodigy), 2)
     before = moments(opt)["moment1"]

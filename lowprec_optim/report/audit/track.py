@@ -11,7 +11,7 @@ from torch import Tensor
 from ...formats import blocks
 from ...formats.blocks import BLOCK
 from ...formats.layout import Layout
-from ...formats.options import Options, layout_of
+from ...formats.options import layout_of
 from ...formats.registry import MOMENT_DTYPES
 from ...formats.stored import Stored
 from ...rules.base import Algorithm, Group, Progress, Role, Rule
@@ -67,15 +67,16 @@ class Track:
         self.rule_inputs = rule_inputs
         """The inputs of the last step's rule."""
         self.buffers = rule_inputs.algorithm.buffers_of(rule_inputs.group, param.ndim)
-        second = Options.of(rule_inputs.group).second_moment
-        options = {name: Options(name, second) for name in CANDIDATES} | {EXACT: Options(EXACT)}
+        group = {**rule_inputs.group, "extra_weight_bits": None}
+        groups = {name: {**group, "moment_dtype": name} for name in CANDIDATES}
+        groups[EXACT] = {"moment_dtype": EXACT}
         self.bytes = {
-            n: _bytes(layout_of(self.buffers, o, param), param) for n, o in options.items()
+            n: _bytes(layout_of(self.buffers, g, param), param) for n, g in groups.items()
         }
         # The sample's weights are fp32, whatever the parameter's are.
         shape = (1,) if blocks.obstacle(param.shape, param) else param.shape
         like = torch.empty(shape, dtype=torch.float32, device="meta")
-        self.layouts = {name: layout_of(self.buffers, o, like) for name, o in options.items()}
+        self.layouts = {name: layout_of(self.buffers, g, like) for name, g in groups.items()}
         self.exact = self.layouts[EXACT]
         self.states = {layout: _zeros(layout, count) for layout in self.layouts.values()}
         self.weights = torch.zeros(count, BLOCK, dtype=torch.float32, device="cpu")

@@ -82,7 +82,7 @@ class Row:
 
     @property
     def why_wider(self) -> str | None:
-        return Options.of(self.group).why_wider(self.format, self.shape, self.buffers)
+        return Options.of(self.group).why_wider(self.format, self.shape, self.buffers, self.group)
 
     @cached_property
     def unit(self) -> float:
