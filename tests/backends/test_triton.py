@@ -164,7 +164,7 @@ def self_test_with(monkeypatch, op, template, moment_dtype):
 @pytest.mark.parametrize(
     ("op", "template", "sample"),
     [
-        ("mul", "tl.where({0} != {0}, tl.full((), 0, {type}), {0} * {1})", "NaN"),
+        ("mul", "tl.where({0} * {1} == {0} * {1}, {0} * {1}, tl.full((), 0, {type}))", "NaN"),
         ("add", "tl.where(({0} + {1} > 0) & ({0} + {1} < 2e-38), {0} * 0, {0} + {1})", "subnormal"),
     ],
     ids=["NaN", "subnormal"],
