@@ -36,7 +36,7 @@ def params(shape=(8, 8)):
 
 
 def arguments_for(cls):
-    own = {"optim_bits": 8} if not cls.__name__.endswith("8bit") else {}
+    own = {"optim_bits": 8} if not cls.__name__.endswith(("8bit", "4bit")) else {}
     return own | ({"momentum": 0.8} if "SGD" in cls.__name__ else {})
 
 
@@ -54,10 +54,11 @@ def test_the_algorithm_is_theirs(name, options, monkeypatch):
 
 
 @pytest.mark.parametrize("name", STAND_INS)
-def test_the_state_has_8_bits_and_is_pickled(name):
+def test_the_state_is_as_small_and_is_pickled(name):
     cls = STAND_INS[name]
     opt = train(cls(params((64, 128)), 0.01, **arguments_for(cls)), 2)
-    assert "int8" in {row["dtype"] for row in lp.inspect(opt).to_records()}
+    expected = "int4" if "4bit" in name else "int8"
+    assert expected in {row["dtype"] for row in lp.inspect(opt).to_records()}
     twin = pickle.loads(pickle.dumps(opt))
     assert torch.equal(weights(train(twin, 2)), weights(train(opt, 2)))
 
