@@ -100,7 +100,7 @@ def test_the_safetensors_library_may_rewrite_it_and_edit_scales(path):
             f"nearest is '{KEY}'",
         ),
         (lambda t: t.pop("__lowprec__"), "Keep that tensor"),
-        (lambda t: t.update(__lowprec__=as_tensor('{"format_version": 3}')), "version 3.*Upgrade"),
+        (lambda t: t.update(__lowprec__=as_tensor('{"format_version": 4}')), "version 4.*Upgrade"),
         (lambda t: t.update(__lowprec__=as_tensor("[" * 40 + "]" * 40)), "32 levels"),
         (lambda t: t.update(__lowprec__=as_tensor("[" * 10**6)), "32 levels"),
         (lambda t: t.update(__lowprec__=as_tensor(manifest.dumps({}).decode())), "damaged"),

@@ -1,5 +1,6 @@
 """Clipping inside the step, and stepping in backward, on several ranks."""
 
+import itertools
 import math
 
 import pytest
@@ -171,11 +172,13 @@ def test_every_rank_gets_the_audit_and_the_spikes_of_the_whole_tensors(cls):
             grads = randn(shapes, number)
             grads[0][-1, -1] = 1e14 if number == 12 else 1
             step(opt, grads)
-        found.append(torch.tensor([row["error"] for row in audit.to_records()]))
+        found.append({(r["param"], r["moment_dtype"]): r["error"] for r in audit.to_records()})
         worst = history.spikes()[0]
         assert (worst["step"], worst["param"]) == (12 if options else 15, "param_0")
-    assert found[1][1] > 0.9
-    assert ((found[1] / found[0]).log().abs() < math.log(1.5))[:6].all()
-    assert_same_on_all_ranks(found[1])
+    whole, sharded = found
+    assert sharded["param_0", "fp16"] > 0.9
+    for key in itertools.product(["param_0", "param_1"], ["int4", "int8", "fp16", "bf16"]):
+        assert 1 / 1.5 < sharded[key] / whole[key] < 1.5
+    assert_same_on_all_ranks(torch.tensor(list(sharded.values())))
     with pytest.raises(TypeError, match=r"\.optim"):
         lp.History(ZeroRedundancyOptimizer(plain_model().parameters(), cls))
