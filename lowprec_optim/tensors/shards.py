@@ -29,8 +29,18 @@ def local(tensor: Any) -> Tensor:
 
 def whole(tensor: Any) -> Tensor:
     """The whole of a tensor. If the tensor is sharded, this is a collective."""
-    gathered: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor
-    return gathered
+    if not is_dtensor(tensor):
+        return local(tensor)
+    gathered: Tensor = _sendable(tensor.detach()).full_tensor()
+    return gathered.to(local(tensor).device)
+
+
+def _sendable(tensor: Any) -> Any:
+    """A sharded tensor with its shard on a device that its process groups can send from."""
+    shard = local(tensor)
+    for group in process_groups(tensor):
+        shard = shard.to(device_for(group, shard.device))
+    return tensor if shard is local(tensor) else wrap_like(shard, tensor)
 
 
 def process_groups(tensor: Any) -> tuple[Any, ...]:
@@ -86,7 +96,7 @@ def part_like(tensor: Any, like: Any) -> Tensor:
 
     mesh, placements = like.device_mesh, like.placements
     if is_dtensor(tensor) and tensor.device_mesh == mesh:
-        return local(tensor.redistribute(mesh, placements))
+        return local(_sendable(tensor).redistribute(mesh, placements)).to(local(tensor).device)
     return local(distribute_tensor(whole(tensor), mesh, placements, src_data_rank=None))
 
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowprec_optim as lp
 from lowprec_optim.engine.step import Step
+from lowprec_optim.tensors import shards
 
 from ..family import CASES
 from ..helpers import ROOT, Target, assert_same, params_of, randn, snapshot, stored, train, weights
@@ -93,6 +94,37 @@ def test_the_state_of_an_offloaded_shard_stays_on_the_cpu(offloaded, moment_dtyp
             each.load_state_dict(each.state_dict())
     assert all(getattr(t, "_local_tensor", t).is_cpu for t in stored(opt.state[p]).values())
     assert torch.equal(p.to_local(), plain)
+
+
+class MetaAsGpu(TorchDispatchMode):
+    """Records the devices that collectives send from, and lets a meta tensor come back as zeros."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent_from = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if types:
+            return NotImplemented  # A DTensor comes back here as operations on its shard.
+        if func.namespace == "_c10d_functional":
+            self.sent_from.add(args[0].device.type)
+        if func is torch.ops.aten._to_copy.default and args[0].is_meta:
+            return torch.zeros_like(args[0], **kwargs)
+        return func(*args, **(kwargs or {}))
+
+
+def test_an_offloaded_shard_is_gathered_on_the_device_of_its_process_group(offloaded, monkeypatch):
+    from torch.distributed.tensor import DTensor, Replicate
+
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: "meta:fake")
+    shard = offloaded(torch.ones(32, 128))
+    spec = type(shard._spec)(shard.device_mesh, (Replicate(),), shard._spec.tensor_meta)
+    replicated = DTensor(torch.ones(64, 128), spec, requires_grad=False)
+    for gather in (shards.whole, lambda tensor: shards.part_like(tensor, replicated)):
+        with MetaAsGpu() as mode:
+            gathered = gather(shard)
+        assert mode.sent_from == {"meta"}
+        assert gathered.is_cpu and gathered.shape == (64, 128)
 
 
 def test_a_kernel_gets_no_pointer_from_another_device(monkeypatch):
