@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -63,6 +64,12 @@ def _prepare(name: str, program: Program, device: torch.device) -> Any:
     return outcome[0]
 
 
+def _out_of_memory(error: Exception) -> bool:
+    """Triton, the GPU's driver and torch's CPU allocator say so only in their message."""
+    said = re.search("out of memory|allocate memory|not enough memory", str(error))
+    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def parse_backend(backend: object) -> str:
     source = "backend"
     if backend is None:
@@ -108,6 +115,8 @@ class Runner:
         return backend
 
     def _cannot_use(self, name: str, device: torch.device, error: Exception) -> None:
+        if _out_of_memory(error):
+            raise error  # This says nothing of the kernel, so the next step tries it again.
         problem = f"The {name!r} backend cannot run on {device}: {error}"
         if self.backend != "auto":
             raise RuntimeError(f"{problem}. Use backend='auto' or 'torch'.") from error

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lowprec_optim as lp
-from lowprec_optim.backends.cpu import threads
+from lowprec_optim.backends.cpu import launch, threads
 from lowprec_optim.engine.plan import Plan
 from lowprec_optim.engine.rows import Row
 from lowprec_optim.tensors import pieces
@@ -23,6 +23,7 @@ from ..helpers import (
     moments,
     params_of,
     randn,
+    run_python,
     step,
     stored,
     train,
@@ -222,6 +223,48 @@ def test_forked_data_loader_workers():
         timeout=120,
     )
     assert [torch.equal(result, expected) for result in loader] == [True, True]
+
+
+FORK = """
+import os, signal, sys, torch, lowprec_optim as lp
+torch.set_num_threads(2)
+params = [torch.ones(32, 32, requires_grad=True) for _ in range(100)]
+for p in params:
+    p.grad = torch.ones(32, 32)
+opt = lp.SGD(params, lr=0.25)
+steps = int(sys.argv[1])
+opt.step() if steps else torch.ones(10**6).sum()  # Either one starts OpenMP's threads.
+if not os.fork():
+    signal.alarm(60)
+    opt.step()
+    os._exit(not all((p == 0.75 - 0.25 * steps).all() for p in params))
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+@pytest.mark.parametrize("steps_before", ["0", "1"])
+def test_a_forked_process_steps_on_several_threads(steps_before):
+    result = run_python(FORK, steps_before)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+@pytest.mark.parametrize(
+    "failure",
+    [torch.OutOfMemoryError(), MemoryError(), RuntimeError("Triton Error [CUDA]: out of memory")],
+    ids=repr,
+)
+def test_a_kernel_is_tried_again_after_memory_ran_out(monkeypatch, backend, failure):
+    def prepare(*_):
+        raise failure
+
+    opt, expected = (Target(backend, "cpu").build(lp.AdamW, randn([(50,)])) for _ in "ab")
+    with monkeypatch.context() as patch, pytest.raises(type(failure)) as raised:
+        patch.setattr(launch, "prepare", prepare)
+        train(opt, 1)
+    assert raised.value is failure and not opt.state
+    assert_same(train(opt, 2), train(expected, 2))
+    assert list(opt.active_backends.values()) == ["numba"]
 
 
 def test_a_steady_run_obeys_a_new_thread_count(monkeypatch):
