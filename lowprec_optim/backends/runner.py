@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import is_out_of_memory
 from ..tensors.xla import on_xla
 from .program import WEIGHT, Job, Launch, Program, Send
 from .torch_ops import TorchLaunch
@@ -64,12 +64,6 @@ def _prepare(name: str, program: Program, device: torch.device) -> Any:
     return outcome[0]
 
 
-def _out_of_memory(error: Exception) -> bool:
-    """Triton, the GPU's driver and torch's CPU allocator say so only in their message."""
-    said = re.search("out of memory|allocate memory|not enough memory", str(error))
-    return bool(said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 def parse_backend(backend: object) -> str:
     source = "backend"
     if backend is None:
@@ -115,7 +109,7 @@ class Runner:
         return backend
 
     def _cannot_use(self, name: str, device: torch.device, error: Exception) -> None:
-        if _out_of_memory(error):
+        if is_out_of_memory(error):
             raise error  # This says nothing of the kernel, so the next step tries it again.
         problem = f"The {name!r} backend cannot run on {device}: {error}"
         if self.backend != "auto":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, is_out_of_memory
 from ..formats import weights
 from ..formats.base import Format, Spec, compute_dtype
 from ..formats.layout import LOW, Layout
@@ -28,7 +28,7 @@ def _check_subclass(name: str, weight: Tensor) -> None:
     try:
         weight.detach().clone().copy_(memory.readable(weight))
     except (RuntimeError, TypeError, AssertionError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         raise RuntimeError(
             f"{name!r} is a {type(weight).__name__}, which cannot be copied to and from a plain "
