@@ -24,8 +24,8 @@ class Emitter(Protocol):
     def apply(self, op: str, dtype: torch.dtype, *operands: "Symbol") -> Any:
         """The handle of a result of this dtype.
 
-        The operations are `COMPARISONS`, add, sub, mul, div, and, or, shr, sqrt, where, bitcast
-        and convert. Arithmetic is IEEE's: correctly rounded, and never reordered.
+        The operations are `COMPARISONS`, add, sub, mul, div, and, or, shr, sqrt, where, bitcast,
+        convert and usually, which may return its operand. Arithmetic is never reordered.
         """
 
 
@@ -88,6 +88,9 @@ class Symbol(Composite):
 
     def __invert__(self) -> Any:
         return self == 0
+
+    def usually(self) -> Any:
+        return self._apply("usually", self.dtype, self)
 
     def sqrt(self) -> Any:
         return self._apply("sqrt", self.dtype, self)

@@ -36,6 +36,8 @@ class _Emitter:
         return Op.constant(self._builder, torch.tensor(number, dtype=dtype, device="cpu"))
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> Any:
+        if op == "usually":
+            return operands[0].handle
         if op in ("bitcast", "convert"):
             return (Op.bitcast if op == "bitcast" else Op.cast)(
                 operands[0].handle, Op.from_torch_type(dtype)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from ..tensors import xla
 
 SIGN = -(2**31)
@@ -46,4 +47,4 @@ def wrap(number: int) -> int:
 def finite_size(value: Tensor) -> Tensor:
     """|value|, with 0 for inf and NaN."""
     size = value.abs()
-    return torch.where(size < torch.inf, size, 0.0)
+    return torch.where(usually(size < torch.inf), size, 0.0)

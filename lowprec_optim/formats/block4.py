@@ -12,6 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from ..rules.base import Buffer, Group, betas_of
 from . import block8
 from .base import GRAD, Format, Ops, Tensors
@@ -42,6 +43,10 @@ class Block4(Blockwise):
     def _byte(self, tensors: Tensors) -> Tensor:
         return tensors[self.key].to(torch.int32)
 
+    def _unmarked(self, tensors: Tensors) -> Tensor:
+        unmarked: Tensor = usually(self._byte(tensors) >= _LEAST_FINITE)
+        return unmarked
+
     def nbytes(self, shape: Sequence[int]) -> int:
         # The divisor counts the odd byte, so that the two counts add up.
         return super().nbytes(shape) - (math.prod(shape) + (not self.buffer.squared)) // 2
@@ -67,9 +72,9 @@ class Divisor4(Block4, Divisor):
         return torch.where(tensors[self.number_keys[0]] > 0, self.top(tensors), 0.0)
 
     def read(self, tensors: Tensors) -> Tensor:
-        marked, code = self._byte(tensors) < _LEAST_FINITE, self.code(tensors)
         # The bits after inf's are a NaN's.
-        return from_bits(torch.where(marked, code + INFINITY, self._finite_bits(tensors)))
+        marked = self.code(tensors) + INFINITY
+        return from_bits(torch.where(self._unmarked(tensors), self._finite_bits(tensors), marked))
 
     def _dithered(self, position: Tensor, numbers: Tensors, ops: Ops) -> Tensor:
         """Rounding that is unbiased in the root's logarithm makes updates about 5% too small on so
@@ -99,7 +104,7 @@ class Ratio4(Block4, Ratio):
         mean = self._mean(-0.5 * code.clamp(-_KNEE, _KNEE) + code, tensors)
         # The difference is 0 for an infinite divisor. Otherwise it is a small negative integer,
         # whose bits are those of a NaN.
-        return torch.where(byte < _LEAST_FINITE, from_bits(_INFINITE - byte), mean)
+        return torch.where(self._unmarked(tensors), mean, from_bits(_INFINITE - byte))
 
     def _ratio(self, value: Tensor, tensors: Tensors) -> Tensor:
         """In a step this is the ratio to the root before rounding, so that the divisor's rounding
@@ -108,14 +113,15 @@ class Ratio4(Block4, Ratio):
         """
         if GRAD in tensors:
             root = self.over.unrounded(tensors)
-            usable = root >= self.over.range.floor
+            usable = usually(root >= self.over.range.floor)
         else:
-            root, usable = self.over.divisor(tensors), self._byte(tensors) >= _LEAST_FINITE
+            root, usable = self.over.divisor(tensors), self._unmarked(tensors)
         return value / torch.where(usable, root, math.inf)
 
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         byte, ratio = self._byte(tensors), self._ratio(self._in_fp32(value), tensors)
-        finite, unmarked = ratio.abs() < math.inf, byte >= _LEAST_FINITE
+        finite, root = usually(ratio.abs() < math.inf), self.over.unrounded_key
+        unmarked = usually(tensors[root] < math.inf) if GRAD in tensors else self._unmarked(tensors)
         peak = self._peak(ratio, ops)
         units = self._units(ratio, peak)
         position = units + units.clamp(-_KNEE / 2, _KNEE / 2)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from ..rules.base import Buffer
 from .base import Format, Ops, Tensors
 from .bits import INFINITY, from_bits
-from .blockwise import Blockwise, fit_for_blocks, lifted_dither
+from .blockwise import SHORT_OF_ONE, Blockwise, fit_for_blocks, lifted_dither
 from .divisor import Divisor
 from .ratio import Ratio
 
@@ -50,16 +51,16 @@ class Divisor8(Block8, Divisor):
     def read(self, tensors: Tensors) -> Tensor:
         code, finite = self.code(tensors), self._finite_bits(tensors)
         # The bits after inf's are a NaN's.
-        return from_bits(torch.where(code >= _INFINITE, code + (INFINITY - _INFINITE), finite))
+        return from_bits(
+            torch.where(usually(code < _INFINITE), finite, code + (INFINITY - _INFINITE))
+        )
 
 
 class _Signed8(Block8):
     """Codes from -127 to 127, whose ends stand for the block's peak. -128 is NaN."""
 
-    def _stored(self, position: Tensor, peak: Tensor, ops: Ops) -> dict[str, Tensor]:
-        code = dithered(position, ops)
-        # NaN and inf go one code past either end, which is -128 both ways.
-        code = torch.where(code < LIFT - _NAN, code, LIFT - _NAN).clamp(min=LIFT + _NAN)
+    def _stored(self, value: Tensor, position: Tensor, peak: Tensor, ops: Ops) -> dict[str, Tensor]:
+        code = torch.where(usually(value.abs() < math.inf), dithered(position, ops), LIFT + _NAN)
         return {
             self.key: code.to(torch.int32).to(self.dtype),
             self.number_keys[0]: peak.clamp(max=self.range.limit),
@@ -67,7 +68,7 @@ class _Signed8(Block8):
 
     def _code(self, tensors: Tensors) -> Tensor:
         code = tensors[self.key].to(torch.int32)
-        return torch.where(code > _NAN, code.to(torch.float32), math.nan)
+        return torch.where(usually(code > _NAN), code.to(torch.float32), math.nan)
 
 
 class Mean8(_Signed8):
@@ -83,7 +84,8 @@ class Mean8(_Signed8):
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         value = self._in_fp32(value)
         peak = self._peak(value, ops)
-        return self._stored(among_squares(value, _LARGEST_CODE**2 / peak), peak, ops)
+        position = among_squares(value, _LARGEST_CODE**2 * SHORT_OF_ONE / peak)
+        return self._stored(value, position, peak, ops)
 
 
 class Ratio8(_Signed8, Ratio):
@@ -97,7 +99,7 @@ class Ratio8(_Signed8, Ratio):
     def encode(self, value: Tensor, tensors: Tensors, ops: Ops) -> dict[str, Tensor]:
         ratio = self._in_fp32(value) / self.over.divisor(tensors)
         peak = self._peak(ratio, ops)
-        return self._stored(self._units(ratio, peak), peak, ops)
+        return self._stored(ratio, self._units(ratio, peak), peak, ops)
 
 
 def format_of(buffer: Buffer, buffers: Sequence[Buffer]) -> Format:

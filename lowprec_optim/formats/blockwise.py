@@ -11,10 +11,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from ..rules.base import Buffer, Role
 from . import dither
 from .base import Extent, Format, Ops, Range, Spec, Tensors
 from .bits import finite_size, from_bits, shift_right
+
+SHORT_OF_ONE = 1 - 2.0**-21
+"""A factor for positions, so that no rounding can carry a block's peak past the last code. It
+allows for a GPU's quotients, which are up to two last places off.
+"""
 
 
 def lifted_dither(ops: Ops, lift: int) -> Tensor:
@@ -71,6 +77,9 @@ class Blockwise(Format):
             if not ((tensors[key] >= 0) & (tensors[key] <= self.range.limit)).all():
                 return key
         return None
+
+    def unit(self, scale: Tensor) -> Tensor:
+        return torch.where(usually(scale == 1), 1.0, super().unit(scale))
 
     def _in_fp32(self, value: Tensor) -> Tensor:
         return self.in_fp32(value, self.range.floor, self.range.limit)

@@ -6,6 +6,7 @@ steps covers the unit interval more evenly than random numbers do. The hash rest
 and then, so that it cannot resonate with gradients that repeat.
 """
 
+import math
 import struct
 from functools import lru_cache
 
@@ -13,7 +14,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from .bits import INFINITY, MAGNITUDE, QUIET_NAN, SIGN, from_bits, shift_right, to_bits, wrap
+from ..hints import usually
+from .bits import QUIET_NAN, SIGN, from_bits, shift_right, to_bits, wrap
 
 GOLDEN = 0x9E3779B9
 INDEX_STRIDE = wrap(0xC13FA9A9)
@@ -75,10 +77,9 @@ def walk(index: Tensor) -> Tensor:
 def bound(value: Tensor, ceiling: float) -> Tensor:
     """Make `value` safe to round: finite sizes end at `ceiling`, and a quiet NaN cannot carry."""
     (limit,) = struct.unpack("<i", struct.pack("<f", ceiling))
-    bits = to_bits(value)
-    size = bits & MAGNITUDE
-    finite = size.clamp(max=limit) | (bits & SIGN)
-    return from_bits(torch.where(size < INFINITY, finite, bits & (SIGN | QUIET_NAN)))
+    bits, size = to_bits(value), value.abs()
+    beyond = torch.where(size < math.inf, (bits & SIGN) | limit, bits & (SIGN | QUIET_NAN))
+    return torch.where(usually(size <= ceiling), value, from_bits(beyond))
 
 
 def nudge(value: Tensor, phase: Tensor, count: int) -> Tensor:

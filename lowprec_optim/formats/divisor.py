@@ -16,6 +16,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from .base import GRAD, Ops, Range, Tensors
 from .bits import from_bits, shift_right, to_bits
 from .blockwise import Blockwise, lifted_dither
@@ -72,7 +73,7 @@ class Divisor(Blockwise):
 
     def _origin(self, least: Tensor, stride: Tensor) -> Tensor:
         """The bits that code 0 would have, if it were on the grid."""
-        return to_bits(torch.where(least > 0, least, 1.0)) - stride
+        return to_bits(torch.where(usually(least > 0), least, 1.0)) - stride
 
     def _at(self, code: Tensor | int, tensors: Tensors) -> Tensor:
         least, step = (tensors[key] for key in self.number_keys)
@@ -93,8 +94,8 @@ class Divisor(Blockwise):
     def _finite_bits(self, tensors: Tensors) -> Tensor:
         """The bits of the stored roots, where those are finite."""
         # A block whose numbers were zeroed, as by a reset of all floats, has no grid.
-        last_zero = torch.where(tensors[self.number_keys[0]] > 0, 0.0, 255.0).to(torch.int32)
-        return torch.where(self.code(tensors) > last_zero, to_bits(self.divisor(tensors)), 0)
+        positive = usually(tensors[self.number_keys[0]] > 0) & usually(self.code(tensors) > 0)
+        return torch.where(positive, to_bits(self.divisor(tensors)), 0)
 
     def damage(self, tensors: Tensors) -> str | None:
         least, step = (tensors[key] for key in self.number_keys)
@@ -114,14 +115,15 @@ class Divisor(Blockwise):
     def unrounded(self, tensors: Tensors) -> Tensor:
         """In a step, the new roots before rounding, with the idle ones held at the floor."""
         root = self._in_fp32(tensors[self.unrounded_key])
-        return torch.where(_active(tensors), root, root.clamp(min=self._floor(tensors)))
+        floor = self._floor(tensors)
+        return torch.where(usually(root >= floor) | _active(tensors), root, floor)
 
     def _grid(self, value: Tensor, tensors: Tensors, ops: Ops) -> tuple[Tensor, Tensor]:
         """Each block's numbers. Its ends are not rounded: they would move with the dither, and
         bias it.
         """
-        (lowest, _, limit), positive = self.range, value > 0
-        most = ops.block_max(torch.where(value < math.inf, value, 0.0)).clamp(max=limit)
+        (lowest, _, limit), positive = self.range, usually(value > 0)
+        most = ops.block_max(torch.where(usually(value < math.inf), value, 0.0)).clamp(max=limit)
         least = ops.block_min(torch.where(positive, value, math.inf))
         if GRAD in tensors:
             active = ops.block_min(torch.where(positive & _active(tensors), value, math.inf))
@@ -129,7 +131,7 @@ class Divisor(Blockwise):
             floor = self._floor(tensors).clamp(min=least * (1 / self.idle_range))
             floor = floor.clamp(max=active * (1 / self.idle_range))
             least = _with_floor(least.clamp(min=floor), floor)
-        least, used = least.clamp(min=lowest).clamp(max=most), most >= lowest
+        least, used = least.clamp(min=lowest).clamp(max=most), usually(most >= lowest)
         span = torch.where(used, to_bits(most) - to_bits(least), 0).to(torch.float32)
         # The step is a little too long, so that the grid surely reaches the largest root.
         stride = (span * ((1 + 2.0**-20) / self.steps)).to(torch.int32) + 1
@@ -140,10 +142,12 @@ class Divisor(Blockwise):
         value = value if GRAD in tensors else value.abs()  # An edit can leave -0.
         least, step = grid = self._grid(value, tensors, ops)
         numbers = dict(zip(self.number_keys, grid, strict=True))
-        distance = to_bits(value) - self._origin(least, step.to(torch.int32))
+        inside = torch.where(usually(value >= least), value, least)
+        inside = torch.where(usually(inside <= self.range.limit), inside, self.range.limit)
+        distance = to_bits(inside) - self._origin(least, step.to(torch.int32))
         lifted = self._dithered(distance.to(torch.float32) * (1.0 / step), numbers, ops)
-        code = lifted.clamp(self.lift + 1, self.lift + 1 + self.steps).to(torch.int32)
-        code = torch.where(value > 0, code & (self.lift - 1), 0)
-        code = torch.where(value < math.inf, code, self.infinite)
-        code = torch.where(value == value, code, self.infinite + 1)
+        positive = usually(least > 0) & usually(value > 0)
+        code = torch.where(positive, lifted.to(torch.int32) & (self.lift - 1), 0)
+        nonfinite = value.isnan().to(torch.int32) + self.infinite
+        code = torch.where(usually(value < math.inf), code, nonfinite)
         return {self.key: code.to(self.dtype), **numbers}

@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from .base import GRAD, Extent, Ops, Spec, Tensors
 from .block8 import LIFT, among_squares, dithered
 
@@ -23,20 +24,21 @@ _LEAST_PEAK = 2.0**-110
 
 def decode(tensors: Tensors) -> Tensor:
     """The gradient in fp32."""
-    code = tensors[GRAD].to(torch.int32).to(torch.float32)
+    integer = tensors[GRAD].to(torch.int32)
+    code = integer.to(torch.float32)
+    finite = usually(integer > -_INFINITE) & usually(integer < _INFINITE)
     # The first factor is 0 for NaN's code alone, and 0 times inf is NaN.
     nonfinite = (code - _NAN) * code * math.inf
-    return torch.where(code.abs() < _INFINITE, code * code.abs(), nonfinite) * tensors[GRAD_UNIT]
+    return torch.where(finite, code * code.abs(), nonfinite) * tensors[GRAD_UNIT]
 
 
 def encode(value: Tensor, ops: Ops) -> dict[str, Tensor]:
     """Round fp32 values with dither, so that each is right on average."""
-    finite = value.abs() < math.inf
+    finite = usually(value.abs() < math.inf)
     peak = ops.block_max(torch.where(finite, value.abs(), _LEAST_PEAK))
     # The unit is a little too large, so that no rounding can carry the peak on to inf's code.
     unit = peak.clamp(min=_LEAST_PEAK) * ((1 + 2.0**-19) / _LARGEST**2)
-    position = torch.where(finite, among_squares(value, 1.0 / unit), value)
-    code = dithered(position, ops).clamp(LIFT - _INFINITE, LIFT + _INFINITE)
-    code = torch.where(value == value, code, LIFT + _NAN)
+    nonfinite = torch.where(value.isnan(), _NAN, value.clamp(-_INFINITE, _INFINITE)) + LIFT
+    code = torch.where(finite, dithered(among_squares(value, 1.0 / unit), ops), nonfinite)
     # A block of zeros gets the unit 0, which clipping cannot turn into a slow subnormal.
     return {GRAD: code.to(torch.int32).to(torch.int8), GRAD_UNIT: torch.where(peak > 0, unit, 0.0)}

@@ -16,7 +16,7 @@ from torch import Tensor
 from .base import Format, Tensors
 from .bits import finite_size
 from .blocks import BLOCK
-from .blockwise import Blockwise
+from .blockwise import SHORT_OF_ONE, Blockwise
 from .divisor import Divisor
 
 
@@ -41,8 +41,7 @@ class Ratio(Blockwise):
         return units * unit * self.over.divisor(tensors)
 
     def _units(self, ratio: Tensor, peak: Tensor) -> Tensor:
-        # The factor is a little too small, so that no rounding can carry the peak past its code.
-        return ratio * (self.units * (1 - 2.0**-23) / peak)
+        return ratio * (self.units * SHORT_OF_ONE / peak)
 
     def cut_outliers(self, value: Tensor, tensors: Tensors, limit: float) -> Tensor:
         """An edit that makes one divisor tiny gives its mean a huge ratio, beside which the other

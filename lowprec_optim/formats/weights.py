@@ -8,6 +8,7 @@ place, whatever the user writes into the weight.
 import torch
 from torch import Tensor
 
+from ..hints import usually
 from . import dither
 from .base import HALVES, compute_dtype
 from .bits import INFINITY, MAGNITUDE, SIGN, from_bits, shift_right, to_bits
@@ -34,7 +35,8 @@ def narrow(
     most = torch.finfo(dtype).max
     if dtype == torch.bfloat16 and low_dtype is None:
         # Cheaper than bounding: cut off with no dither, the largest values, inf and NaN are safe.
-        bits = torch.where(master.abs() < most, dither.nudge(master, phase, 16), to_bits(master))
+        small = usually(master.abs() < most)
+        bits = torch.where(small, dither.nudge(master, phase, 16), to_bits(master))
         return dither.cut_off(bits, 16).to(dtype), None
     master = dither.bound(master, most)
     if low_dtype is None:

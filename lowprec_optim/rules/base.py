@@ -7,11 +7,11 @@ from enum import Enum, auto
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..hints import usually
 from .stages import Stage, Whole
-
-_LARGEST = 3e38
 
 Group = Mapping[str, Any]
 Moments = Mapping[str, Tensor]
@@ -166,7 +166,8 @@ def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:
 
     `w * (1 - decay)` would round a decay of 1e-7 by a fifth.
     """
-    return w - (change + decay * w.clamp(-_LARGEST, _LARGEST))
+    decayed = w - (change + decay * w)
+    return torch.where(usually(decayed.abs() < math.inf), decayed, w - change)
 
 
 def direction(group: Group) -> float:

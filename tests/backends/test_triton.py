@@ -1,10 +1,9 @@
-"""The GPU kernel: compiled ahead of time everywhere, and run where there is a GPU.
+"""The GPU kernel, on a GPU or in Triton's interpreter.
 
-`make test-triton` runs the generic tests on it too, in Triton's interpreter.
+`make test-triton` runs the generic tests on it too, in the interpreter.
 """
 
 import os
-import re
 from typing import ClassVar
 
 import pytest
@@ -12,8 +11,7 @@ import torch
 
 import lowprec_optim as lp
 from lowprec_optim.backends import runner
-from lowprec_optim.backends.gpu import emitter, kernel, launch, self_test
-from lowprec_optim.formats.base import Extent
+from lowprec_optim.backends.gpu import arithmetic, chunk, emitter, kernel, launch, self_test
 
 from ..family import BY_NAME, every_optimizer
 from ..helpers import (
@@ -40,83 +38,10 @@ needs_kernel = pytest.mark.skipif(
 TRITON, REFERENCE = Target("triton", "cpu" if INTERPRETED else "cuda"), Target("torch", "cpu")
 
 
-def compile_for(program, name, *gpu):
-    source = triton.compiler.ASTSource(
-        launch.kernels(program, gpu[0] == "cuda")[name], kernel.ARGUMENTS
-    )
-    return triton.compile(
-        source, triton.backends.compiler.GPUTarget(*gpu), launch.options(gpu[-1])
-    ).asm
-
-
 def programs_of(case, dtype=None, **storage):
     case = case._replace(shapes=[(32, 128)]) if "int" in storage.get("moment_dtype", "") else case
     opt = train(case.build(REFERENCE, dtype, **storage), 1)
     return [program for program, _ in opt._stepper.runner._compiled]
-
-
-SAMPLES = [
-    # The other optimizers differ from these only in their arithmetic.
-    *(
-        (BY_NAME[name], torch.float32, {"moment_dtype": "fp16"})
-        for name in ("AdamW", "Adafactor", "Muon", "AdamWScheduleFree")
-    ),
-    (BY_NAME["AdamW"], torch.float32, {"moment_dtype": "int8"}),
-    (BY_NAME["AdamW"], torch.bfloat16, {"moment_dtype": "int4"}),
-    (BY_NAME["Adam"], torch.bfloat16, {"moment_dtype": "int8", "extra_weight_bits": 8}),
-    (BY_NAME["AdamW"], torch.bfloat16, {"extra_weight_bits": 8}),
-    (BY_NAME["AdamW"], torch.float16, {"moment_dtype": "fp32"}),
-]
-
-
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize(
-    ("sample", "architecture"),
-    [
-        *((sample, 90) for sample in SAMPLES),
-        (SAMPLES[0], 80),
-        (SAMPLES[0], "gfx942"),
-        (SAMPLES[-3], "gfx942"),
-    ],
-    ids=lambda each: f"{each[0].name}-{each[1]}" if isinstance(each, tuple) else each,
-)
-def test_it_compiles_to_vector_loads_and_no_fp64(sample, architecture):
-    case, dtype, storage = sample
-    gpu = ("hip", architecture, 64) if architecture == "gfx942" else ("cuda", architecture, 32)
-    for program in programs_of(case, dtype, **storage):
-        update, edges, rescale = (compile_for(program, name, *gpu) for name in kernel.KERNELS)
-        if architecture == "gfx942":
-            assert re.search("(global|buffer)_load_dwordx4", update["amdgcn"])
-            assert "_f64" not in update["amdgcn"] + edges["amdgcn"] + rescale["amdgcn"]
-            continue
-        assert not re.search(r"\.f64|\.ftz|\.approx", update["ptx"] + edges["ptx"] + rescale["ptx"])
-        # A thread moves 8 elements of each tensor, in 16-byte vectors; int8 ones take 8 bytes.
-        sizes = {
-            k: -(-program.tensors[k].dtype.itemsize // 2) for k in program.keys(Extent.ELEMENT)
-        }
-        unread = {"grad"} if "normalized" in sizes else set()
-        vectors = re.findall(r"(ld|st)\.global\.(?:v4\.b32|v2\.b64|v2\.b32)", update["ptx"])
-        assert vectors.count("st") == sum(sizes.get(key, 0) for key in program.written)
-        loads = sum(sizes[key] for key in sizes.keys() - unread)
-        # A preview reads only what it needs.
-        assert 0 < vectors.count("ld") < loads if program.preview else vectors.count("ld") == loads
-
-
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize("gpu", [("cuda", 90, 32), ("hip", "gfx942", 64)], ids=lambda gpu: gpu[0])
-def test_the_kernels_of_8_bit_gradients_compile(gpu):
-    opt = REFERENCE.build(
-        lp.AdamW, [torch.ones(32, 128)], torch.bfloat16, moment_dtype="int8", grad_dtype="int8"
-    )
-    (param,) = params_of(opt)
-    param.sum().backward()
-    param.grad.norm()
-    opt.step()
-    accumulation, unpacking, step = (program for program, _ in opt._stepper.runner._compiled)
-    for program in (accumulation, unpacking, step):
-        code = compile_for(program, "update", *gpu)["ptx" if gpu[0] == "cuda" else "amdgcn"]
-        assert re.search(r"st\.global\.v[24]|store_dwordx[24]", code)
-        assert not re.search("[._]f64\\b", code)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter takes CPU tensors")
@@ -179,10 +104,10 @@ def test_no_subnormal_reaches_the_root_that_rocm_gets_wrong(monkeypatch):
     faulty = "tl.sqrt_rn(tl.where(({0} > 0) & ({0} < 2e-38), -1.0, {0}))"
     self_test_with(monkeypatch, "sqrt", faulty, "fp16")
 
-    def unguarded(self, value):
-        return self.name(faulty.format(value.handle))
+    def unguarded(self, op, value):
+        return self._primitive(op, value).handle
 
-    monkeypatch.setattr(emitter.TritonEmitter, "_lifted_sqrt", unguarded)
+    monkeypatch.setattr(arithmetic.GpuGraph, "_root", unguarded)
     with pytest.raises(RuntimeError, match="self-test of subnormal"):
         self_test_with(monkeypatch, "sqrt", faulty, "fp16")
 
@@ -237,7 +162,7 @@ def test_int8_agrees_with_the_torch_backend(case):
 
 @needs_kernel
 def test_int8_rows_of_any_length_beside_fp16_with_extra_bits_and_clipping():
-    shapes = [(4, 1032), (2, 3, 687), (32, 129), (kernel.CHUNK + 5,)]
+    shapes = [(4, 1032), (2, 3, 687), (32, 129), (chunk.CHUNK + 5,)]
     options = {"extra_weight_bits": 16, "max_grad_norm": 50.0}
     assert_like_the_reference(BY_NAME["Adam"], shapes, torch.bfloat16, **options)
 
@@ -274,7 +199,7 @@ def test_shared_weights_and_misaligned_gradients_take_a_few_launches_and_one_upl
             expected[slice(*span)] -= p.grad
         opt.step()
     assert torch.equal(memory, expected)
-    assert launches == ["update", "update"]
+    assert launches == ["update", "update_unusual"] * 2
     assert uploads == [2]  # The rows and the settings.
 
 

@@ -77,6 +77,8 @@ class LLVMEmitter:
         lanes = max(_lanes(operand.handle) for operand in operands)
         values = [self.spread(operand.handle, lanes) for operand in operands]
         result = _shaped(TYPES[dtype], lanes)
+        if op == "usually":
+            return values[0]
         if op == "where":
             return builder.select(*values)
         if op == "bitcast":
@@ -89,7 +91,8 @@ class LLVMEmitter:
             )
         if not source.is_floating_point:
             if op in COMPARISONS:
-                return builder.icmp_signed(COMPARISONS[op], *values)
+                compare = builder.icmp_unsigned if source == torch.uint8 else builder.icmp_signed
+                return compare(COMPARISONS[op], *values)
             return getattr(builder, _INTEGER_OPS.get(op, op))(*values)
         if op in COMPARISONS:
             compare = builder.fcmp_unordered if op == "ne" else builder.fcmp_ordered
@@ -141,6 +144,14 @@ class LLVMEmitter:
         count = self.builder.trunc(self.builder.sub(stop, index), I32)
         mask = self.builder.icmp_signed("<", integers(range(lanes)), self.spread(count, lanes))
         return Span(index, lanes, mask)
+
+    def failures(self, condition: Any, span: Span) -> Any:
+        """An int32 with a bit for each of a span's lanes in which a condition is false."""
+        builder = self.builder
+        failed = builder.not_(self.spread(condition.handle, span.lanes))
+        failed = failed if span.mask is None else builder.and_(failed, span.mask)
+        bits = builder.bitcast(failed, ir.IntType(span.lanes))
+        return self.symbol(builder.zext(bits, I32), torch.int32)
 
     def call(self, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [value.type for value in values])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from ...formats.bits import INFINITY, MAGNITUDE
+from ...formats.bits import INFINITY, MAGNITUDE, from_bits
 from .emitter import FIRST, I32, I64, LLVMEmitter, Span
 
 
@@ -46,9 +46,13 @@ class Extreme:
 
     def value(self) -> Any:
         e = self._e
-        bits = e.call(f"llvm.vector.reduce.{self._op}.v{e.width}i32", I32, self._lanes().handle)
-        bits = e.call("llvm.umin.i32", I32, bits, I32(MAGNITUDE))
-        return e.symbol(bits, torch.int32).view(torch.float32)
+        return self._size(
+            e.call(f"llvm.vector.reduce.{self._op}.v{e.width}i32", I32, self._lanes().handle)
+        )
+
+    def _size(self, bits: ir.Value) -> Any:
+        signed = self._e.symbol(bits, torch.int32)
+        return from_bits(torch.where(signed < 0, MAGNITUDE, signed))
 
 
 class BlockExtremes(Extreme):
@@ -71,4 +75,4 @@ class BlockExtremes(Extreme):
         bits = e.load(self._finished, Span(FIRST.index, self._count * e.width), torch.int32).handle
         while (lanes := bits.type.count) > self._count:
             bits = self._combine(*(e.pick(bits, range(first, lanes, 2)) for first in (0, 1)))
-        return e.symbol(bits, torch.int32).view(torch.float32)
+        return self._size(bits)

@@ -16,7 +16,8 @@ from llvmlite import ir
 from ...formats import dither
 from ...formats.scaled16 import Scaled16
 from ..program import Program
-from .blocked import BlockedTile
+from ..tile_step import Fixed
+from . import blocked
 from .chunk import Chunk, Field
 from .emitter import FIRST, I32, I64, LLVMEmitter, Span
 from .extreme import Extreme
@@ -58,12 +59,18 @@ def _update(chunk: Chunk) -> None:
     with chunk.b.if_then(chunk.is_first):
         for fmt, first in firsts.items():
             e.store(chunk.argument[Field.FIRST_SHIFTS], chunk.of_job(fmt), first.to(torch.int8))
-    kind = BlockedTile if chunk.program.blocked else FlatTile
     peaks = {fmt: Extreme(e) for fmt in formats}
+
+    def finish(fmt: Scaled16, peak: Any, shift: Any) -> None:
+        peaks[fmt].add(FIRST, peak)
+        e.store(chunk.argument[Field.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
+
     with chunk.tiles() as tile:
-        for fmt, (peak, shift) in kind(chunk, tile, firsts).run(scalars).items():
-            peaks[fmt].add(FIRST, peak)
-            e.store(chunk.argument[Field.SHIFTS], chunk.of_tile(tile, fmt), shift.to(torch.int8))
+        if chunk.program.blocked:
+            blocked.write(chunk, tile, Fixed(scalars, chunk.coefficients, firsts), finish)
+        else:
+            for fmt, (peak, shift) in FlatTile(chunk, tile, firsts).run(scalars).items():
+                finish(fmt, peak, shift)
     for fmt, extreme in peaks.items():
         pointer = e.element(chunk.argument[Field.PEAKS], chunk.of_job(fmt).index, I32)
         chunk.b.atomic_rmw("max", pointer, extreme.value().view(torch.int32).handle, "monotonic")

@@ -5,13 +5,13 @@ the processor's scheduler. So what follows one runs a few iterations later, when
 long been in the cache. Cutting at divisions too costs more in loads and stores than it gains.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
 
+from ..graph import Graph, Node
 from .emitter import I64, LLVMEmitter, Span
-from .graph import Graph, Node
 
 _SLOW = "sqrt"
 _LAG = 3
@@ -24,6 +24,11 @@ class Pipeline(Graph):
     def __init__(self, emitter: LLVMEmitter, size: int) -> None:
         super().__init__(emitter)
         self._size = size
+        self._sinks: list[tuple[Callable[..., None], list[Node]]] = []
+
+    def output(self, sink: Callable[..., None], *values: Any) -> None:
+        """Have a span and some values there passed to `sink`, which may overwrite inputs."""
+        self._sinks.append((sink, [value.handle for value in values]))
 
     def keep(self, value: Any) -> ir.Value:
         """The memory that holds a result for the whole tile, once the loop has run."""
@@ -39,7 +44,7 @@ class Pipeline(Graph):
         roots: dict[Node, int] = {}  # The most square roots on a path to each result.
         for node in operations:
             roots[node] = max(roots.get(each, 0) for each in node.operands) + (node.op == _SLOW)
-        results = [node for _, nodes in self.sinks for node in nodes]
+        results = [node for _, nodes in self._sinks for node in nodes]
         last = max(roots.get(node, 0) for node in results)
         users: dict[Node, set[int]] = {node: {last} for node in results}
         for node in reversed(operations):
@@ -72,7 +77,7 @@ class Pipeline(Graph):
             if node.memory is not None and node.stage == stage:
                 e.store(node.memory, position, value(node))
         if stage == last:
-            for sink, results in [(sink, list(map(value, nodes))) for sink, nodes in self.sinks]:
+            for sink, results in [(sink, list(map(value, nodes))) for sink, nodes in self._sinks]:
                 sink(span, *results)
 
     def run(self, count: ir.Value, lanes: int, branches: Iterable[object]) -> None:

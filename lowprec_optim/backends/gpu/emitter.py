@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...formats.bits import MAGNITUDE
 from ..tracing import COMPARISONS, Symbol
 
 TYPES = {
@@ -26,30 +27,48 @@ _TEMPLATES = {
     "add": "{0} + {1}",
     "sub": "{0} - {1}",
     "mul": "{0} * {1}",
-    # `/` and `tl.sqrt` are approximate, and flush subnormals.
+    "fma": "tl.fma({0}, {1}, {2})",
     "div": "tl.div_rn({0}, {1})",
     "sqrt": "tl.sqrt_rn({0})",
     "and": "{0} & {1}",
     "or": "{0} | {1}",
     "shr": "{0} >> {1}",
+    "usually": "{0}",
     "where": "tl.where({0}, {1}, {2})",
     "bitcast": "{0}.to({type}, bitcast=True)",
     "convert": "{0}.to({type})",
 }
 
 
-# On NVIDIA, Triton 3.5 flushes subnormals in `div_rn` and `sqrt_rn` too.
-_ASSEMBLY = 'tl.inline_asm_elementwise("{}", "{}", [{}], dtype=tl.float32, is_pure=True, pack=1)'
+def assembly(
+    instruction: str, *operands: str, dtype: torch.dtype = torch.float32, is_pure: bool = True
+) -> str:
+    """A PTX instruction on 32-bit registers, each filled with as many elements as it holds."""
+    registers = ", ".join(f"${number}" for number in range(len(operands) + 1))
+    return (
+        f'tl.inline_asm_elementwise("{instruction} {registers};", "=r{",r" * len(operands)}", '
+        f"[{', '.join(operands)}], {TYPES[dtype]}, {is_pure}, {4 // dtype.itemsize})"
+    )
+
+
 _PTX = {
-    "div": _ASSEMBLY.format("div.rn.f32 $0, $1, $2;", "=f,f,f", "{0}, {1}"),
-    "sqrt": _ASSEMBLY.format("sqrt.rn.f32 $0, $1;", "=f,f", "{0}"),
+    "div": assembly("div.rn.f32", "{0}", "{1}"),  # Triton 3.5 flushes subnormals in `div_rn`.
+    "approximate_sqrt": assembly("sqrt.approx.ftz.f32", "{0}"),
+    "approximate_reciprocal": assembly("rcp.approx.ftz.f32", "{0}"),
 }
+
+
+_PRELUDE = """import triton
+import triton.language as tl
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)"""
 
 
 class TritonEmitter:
     def __init__(self, nvidia: bool) -> None:
-        self._nvidia, self._templates = nvidia, _TEMPLATES | _PTX if nvidia else _TEMPLATES
-        self.lines: list[str] = []
+        self.nvidia, self._templates = nvidia, _TEMPLATES | _PTX if nvidia else _TEMPLATES
+        self.lines = [_PRELUDE]
         self._known: ChainMap[str, str] = ChainMap()
         """The names of the results so far, with one map for each open block."""
 
@@ -69,7 +88,7 @@ class TritonEmitter:
         self.line(f"{name} = {expression}")
         return name
 
-    def _result(self, expression: str) -> str:
+    def result(self, expression: str) -> str:
         """Written only once, which spares the compiler and the interpreter a third of the lines."""
         if expression not in self._known:
             self._known[expression] = self.name(expression)
@@ -78,22 +97,43 @@ class TritonEmitter:
     def symbol(self, expression: str, dtype: torch.dtype) -> Any:
         return Symbol(self, self.name(expression), dtype)
 
+    def pinned(self, value: Any) -> Any:
+        """A value that is computed here, once, and packed into whole registers.
+
+        The compilers would otherwise take a sum apart, compute a block's numbers a second time for
+        their store, or pack codes only just before theirs. All of that costs registers.
+        """
+        copy = assembly("mov.b32", value.handle, dtype=value.dtype, is_pure=False)
+        return self.symbol(copy, value.dtype) if self.nvidia else value
+
+    def extreme(self, values: Any, smallest: bool, dim: int | None) -> Any:
+        """The extreme of int32 values or fp32 sizes, along a dimension or in all.
+
+        Sizes sort as their bits do. NaN makes a maximum NaN, and a value with a sign either does so
+        too or makes the minimum negative.
+        """
+        along, is_float = f"{dim}, keep_dims={dim is not None}", values.dtype == torch.float32
+        if is_float and self.nvidia and not smallest:  # This takes any `abs` along at no cost.
+            return self.symbol(
+                f"tl.reduce({values.handle}, combine_fn=larger, axis={along})", values.dtype
+            )
+        bits = values.view(torch.int32).handle
+        found = f"tl.{'min' if smallest else 'max'}({bits}, {along})"
+        if is_float and not smallest:
+            found = f"tl.max({bits}.to(tl.uint32, bitcast=True), {along})"
+            found = f"tl.minimum({found}, {MAGNITUDE}).to(tl.int32)"
+        return self.symbol(found, torch.int32).view(values.dtype)
+
     def constant(self, number: float, dtype: torch.dtype) -> str:
         if dtype != torch.float32:
-            return self._result(f"tl.full((), {int(number)}, {TYPES[dtype]})")
+            return self.result(f"tl.full((), {int(number)}, {TYPES[dtype]})")
         # By its bits: Triton takes a literal outside fp32's normal range for an fp64 one.
         (bits,) = struct.unpack("<i", struct.pack("<f", number))
-        return self._result(f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)")
+        return self.result(f"tl.full((), {bits}, tl.int32).to(tl.float32, bitcast=True)")
 
     def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> str:
-        if op == "sqrt" and not self._nvidia:
-            return self._lifted_sqrt(*operands)
         names = [operand.handle for operand in operands]
-        return self._result(self._templates[op].format(*names, type=TYPES[dtype]))
-
-    def _lifted_sqrt(self, value: Symbol) -> str:
-        """On ROCm, Triton 3.5 takes the root of a subnormal for NaN. Scaling it first is exact."""
-        tiny = value < 2.0**-64
-        lifted = value * tiny.where(2.0**64, 1.0)
-        root = Symbol(self, self._result(_TEMPLATES["sqrt"].format(lifted.handle)), value.dtype)
-        return str((root * tiny.where(2.0**-32, 1.0)).handle)
+        if op == "convert" and self.nvidia and operands[0].dtype.itemsize == 1:
+            # LLVM would compare codes in 16 bits, which the hardware has to widen each time.
+            return self.result(assembly("mov.b32", f"{names[0]}.to(tl.int32)", dtype=dtype))
+        return self.result(self._templates[op].format(*names, type=TYPES[dtype]))

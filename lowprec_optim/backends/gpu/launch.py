@@ -17,14 +17,16 @@ from ...transaction import Work
 from ..program import Program
 from ..table import Table
 from . import kernel, self_test
+from .chunk import TILES_PER_CHUNK
 from .schedule import Schedule
-from .tiles import THREADS
 
 
-def options(warp_size: int) -> dict[str, Any]:
-    return {
-        "num_warps": THREADS // warp_size,
-        "enable_fp_fusion": False,  # So that a rule rounds alike in all of its kernels.
+def options(program: Program, name: str, nvidia: bool, warp_size: int) -> dict[str, Any]:
+    # NVIDIA's assembler would otherwise take twice the registers, which leaves few threads running.
+    limit = {"maxnreg": 96} if program.blocked and name == "update" and nvidia else {}
+    return limit | {
+        "num_warps": kernel.threads(program, name) // warp_size,
+        "enable_fp_fusion": False,  # The graph has fused what is to be fused.
         "sanitize_overflow": False,  # The dither counts on integers that wrap around.
     }
 
@@ -62,10 +64,10 @@ def upload(arrays: Sequence[Any], device: torch.device) -> list[Tensor]:
 class TritonLaunch:
     def __init__(self, table: Table) -> None:
         self.table, self._device, on_gpu = table, table.device, table.device.type == "cuda"
-        self._kernels = kernels(table.program, on_gpu and not torch.version.hip)
-        self._options = options(
-            torch.cuda.get_device_properties(table.device).warp_size if on_gpu else 32
-        )
+        nvidia = on_gpu and not torch.version.hip
+        self._kernels = kernels(table.program, nvidia)
+        warp_size = torch.cuda.get_device_properties(table.device).warp_size if on_gpu else 32
+        self._options = partial(options, table.program, nvidia=nvidia, warp_size=warp_size)
         self._schedule = schedule = Schedule(table)
         self._rescales = schedule.chunks if table.program.rescaled else len(table.rows)
         self._lasting: list[Tensor] = []
@@ -83,7 +85,7 @@ class TritonLaunch:
             np.errstate(all="ignore") if interpreted else torch.cuda.device(self._device)
         )
         with context:
-            self._kernels[name][(stop - first,)](*self._arguments, first, **self._options)
+            self._kernels[name][(stop - first,)](*self._arguments, first, **self._options(name))
         return []
 
     def start(self) -> Work:
@@ -109,13 +111,15 @@ class TritonLaunch:
         settings, *arrays = islice(sent, len(self._unsent()))
         peak_count = len(self.table.rows) * program.peak_count
         if arrays:
-            tiles = schedule.chunks * kernel.TILES_PER_CHUNK if program.rescaled else 1
+            tiles = schedule.chunks * TILES_PER_CHUNK if program.rescaled else 1
             shifts = self._scratch(torch.empty, torch.int8, peak_count, tiles * program.peak_count)
             self._lasting = [*arrays, *shifts]
         claims = schedule.chunks * len(kernel.KERNELS)
-        peaks, taken = self._scratch(torch.zeros, torch.int32, peak_count, claims)
+        peaks, taken, unusual = self._scratch(
+            torch.zeros, torch.int32, peak_count, claims, schedule.chunks
+        )
         self.peaks = peaks.view(torch.float32)
-        self._arguments = [rows.view(torch.int64), settings, peaks, taken, *self._lasting]
+        self._arguments = [rows.view(torch.int64), settings, peaks, taken, unusual, *self._lasting]
         return [partial(self._launch, *each) for each in schedule.launches]
 
     def finish(self) -> Work:

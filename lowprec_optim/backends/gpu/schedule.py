@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 
 from ..table import ROW, Table
-from .kernel import ALIGNMENT, CHUNK, aligned_keys
+from .chunk import ALIGNMENT, CHUNK, aligned_keys
+from .kernel import KERNELS
 from .tiles import VECTOR
 
 
@@ -33,8 +34,8 @@ class Schedule:
         spans = pairwise(bounds.tolist()), pairwise(np.searchsorted(edges, bounds).tolist())
         self.launches = [
             (name, first, stop)
-            for wave in zip(*spans, strict=True)
-            for name, (first, stop) in zip(("update", "update_edges"), wave, strict=True)
+            for chunks, edges in zip(*spans, strict=True)
+            for name, (first, stop) in zip(KERNELS, (chunks, chunks, edges), strict=False)
             if stop > first
         ]
         """Kernels, each with the range of its instances."""

@@ -16,7 +16,7 @@ from ..driver import BatchKey, Launches
 from ..packing import accumulation
 from ..program import WEIGHT, Job, Program
 from ..runner import TORCH, Backend
-from .kernel import CHUNK
+from .chunk import CHUNK
 
 
 class _Case(NamedTuple):
@@ -33,7 +33,8 @@ class _Case(NamedTuple):
 # None is inf, of which torch's `lerp` makes NaN where a kernel's makes inf.
 _CASES = (
     _Case("several chunks and a new scale", (CHUNK + 37,), (1000,)),
-    _Case("NaN", (3, 136), (math.nan, 0, -math.nan), misaligned=(GRAD,)),
+    _Case("NaN after ordinary tiles", (7, 136), (math.nan, 0, -math.nan)),
+    _Case("a misaligned gradient", (3, 136), misaligned=(GRAD,)),
     _Case("a misaligned weight", (3, 141), (math.nan, 1000), misaligned=(WEIGHT,)),
 )
 _SUBNORMAL = _Case("subnormal squares", (72,), size=1e-19, tolerance=1e-3)

@@ -1,85 +1,132 @@
-"""Where a tile's elements are in memory, as lines of Triton source.
+"""Where a tile's elements are, in memory and among the threads, as lines of Triton source.
 
-Each class reads the kernel's variables `size` and `length`, from the job's row, and `start`, the
-tile's position. It sets `inside`, the mask of the elements that exist.
+A tile has the shape [part, block, thread, element]. A thread holds a vector of elements in each
+part, so a reduction along those two dimensions takes no exchange between threads. Without blocks,
+the whole tile counts as one.
+
+The lines read the kernel's variables `size` and `length`, from the job's row, `begin`, the chunk's
+position, and `tile` and `start`, the tile's number and position.
 """
 
+import math
 from typing import Any
 
 import torch
 
 from ...formats import dither
-from ...formats.bits import INFINITY, from_bits, to_bits
+from ...formats.base import Extent
 from ...formats.blocks import BLOCK
+from ..tile_step import BLOCK_MIN, TILE_MAX
 from .emitter import TritonEmitter
 
 TILE = 1024
-THREADS = 128
-VECTOR = TILE // THREADS
-"""8 elements a thread: one 16-byte load of a 16-bit buffer. 16 would need too many registers."""
+VECTOR = 8
+"""The elements in one 16-byte load of a 16-bit buffer."""
+_PART, _BLOCK, _THREAD, _ELEMENT = range(4)
 
 
-class FlatTile:
-    """A run of elements. With `vectors`, it begins and ends at a multiple of `VECTOR`."""
+def _indices(count: int, dim: int) -> str:
+    index = ", ".join(":" if each == dim else "None" for each in range(4))
+    return f"tl.arange(0, {count})[{index}]"
 
-    def __init__(self, emitter: TritonEmitter, vectors: bool) -> None:
-        self.e, self.vectors = emitter, vectors
-        self._locate()
-        # Triton makes vector loads only if it can tell that the mask is the same over a vector.
-        emitter.line(
-            f"inside = lane // {VECTOR} < count // {VECTOR}" if vectors else "inside = lane < count"
-        )
 
-    def _locate(self) -> None:
-        self.e.line(f"lane = tl.arange(0, {TILE})")
+class FlatTiles:
+    """Runs of elements that begin and end at a multiple of `vector`, which is `VECTOR` or 1."""
+
+    block = TILE
+
+    def __init__(self, emitter: TritonEmitter, vector: int, parts: int) -> None:
+        self.e, self.vector, width = emitter, vector, self.block // parts
+        emitter.line(f"part = {_indices(parts, _PART)} * {width}")
+        emitter.line(f"thread = {_indices(width // vector, _THREAD)}")
+        emitter.line(f"element = {_indices(vector, _ELEMENT)}")
+        self._begin()
+
+    def _begin(self) -> None:
+        """Set `origin`, the index of the chunk's first element."""
+        self.e.line("origin = begin")
+
+    def _measure(self) -> None:
+        """Set each block's `count` of elements, and the `padding_before` it in the chunk."""
         self.e.line(f"count = tl.minimum(size - start, {TILE}).to(tl.int32)")
+        self.e.line("padding_before = 0")
 
-    def elements(self, pointer: str, aligned: bool) -> str:
-        """The pointers to the tile's part of a tensor."""
-        base = self.e.name(f"{pointer} + start")
-        return f"tl.multiple_of({base}, 16) + lane" if aligned else f"{base} + lane"
+    def locate(self) -> None:
+        """Set `inside`, the mask of the vectors that exist, and each thread's `offset`."""
+        e, blocks, vector = self.e, TILE // self.block, self.vector
+        block = e.symbol(f"tile * {blocks} + {_indices(blocks, _BLOCK)}", torch.int32)
+        e.line(f"block = {e.pinned(block).handle}")
+        self._measure()
+        e.line(f"inside = part + thread * {vector} < count")
+        e.line(f"index = block * {self.block} + thread * {vector}")
+        # Triton makes vector loads only if it can tell that an offset is a multiple of a vector.
+        e.line(f"offset = index - (padding_before >> {vector.bit_length() - 1}) * {vector}")
 
-    def walk(self) -> Any:
-        """The part of the dither's phase that is the same in every tile."""
-        return dither.walk(self.e.symbol("lane", torch.int32))
+    def access(self, pointer: str, extent: Extent, aligned: bool) -> tuple[str, str]:
+        """The pointers to the tile's part of a tensor, and their mask."""
+        if extent is Extent.BLOCK:
+            return f"{pointer} + begin // {BLOCK} + block", "(count > 0)"
+        base = self.e.name(f"{pointer} + origin")
+        base = f"tl.multiple_of({base}, 16)" if aligned and self.vector > 1 else base
+        return f"{base} + offset + (part + element)", "inside"
 
-    def peak(self, sizes: Any) -> Any:
-        """The bits of the largest of some sizes."""
-        bits: Any = to_bits(sizes)
-        return self.e.symbol(f"tl.max(tl.where(inside, {bits.handle}, 0), 0)", torch.int32)
+    def phase(self, offset: Any) -> Any:
+        """The dither of a stream. Its index counts short blocks as whole."""
+        e, indices = self.e, ("begin.to(tl.int32) + index", "part + element")
+        thread, within = (dither.walk(e.symbol(index, torch.int32)) for index in indices)
+        return e.pinned(thread + offset) + within
+
+    def reduce(self, op: str, sizes: Any) -> Any:
+        """One of `REDUCTIONS`."""
+        e, smallest = self.e, op == BLOCK_MIN
+        found = e.extreme(sizes, smallest, _ELEMENT)
+        found = torch.where(e.symbol("inside", torch.bool), found, math.inf if smallest else 0.0)
+        for dim in [None] if op == TILE_MAX else [_PART, _THREAD]:
+            found = e.extreme(found, smallest, dim)
+        return found
+
+    def bounded(self, op: str, values: Any, bound: Any) -> Any:
+        """Whether all elements of each vector compare with a bound as `op` says."""
+        most, least = (self.e.extreme(values, smallest, _ELEMENT) for smallest in (False, True))
+        if op in ("lt", "le"):
+            return getattr(most, op)(bound)
+        return getattr(least, op)(bound) & ~most.isnan()
+
+    def everywhere(self, condition: Any, extent: Extent) -> Any:
+        """Whether a condition holds for all the elements that a thread has."""
+        if extent is not Extent.ELEMENT:
+            return condition
+        holds = (condition | ~self.e.symbol("inside", torch.bool)).to(torch.int32)
+        for dim in (_ELEMENT, _PART):
+            holds = self.e.extreme(holds, True, dim)
+        return holds != 0
+
+    def nowhere(self, flags: Any) -> str:
+        """Whether some int32 flags are 0 in all blocks that exist."""
+        return f"tl.max(tl.where(count + 0 * block > 0, {flags.handle}, 0)) == 0"
 
 
-class BlockedTile(FlatTile):
-    """[block, element], so that a block's numbers are a column that broadcasts over it."""
+class BlockedTiles(FlatTiles):
+    """Blocks are numbered from the chunk's first."""
 
-    def _locate(self) -> None:
+    block = BLOCK
+
+    def _begin(self) -> None:
         line = self.e.line
-        line(f"lane = tl.arange(0, {BLOCK})[None, :]")
-        line(f"within = tl.arange(0, {TILE // BLOCK})[:, None]")
-        line(f"block = (start // {BLOCK}).to(tl.int32) + within")
         line(f"per_row = ((length + {BLOCK - 1}) // {BLOCK}).to(tl.int32)")
-        line("row_number = block // per_row")
-        line(f"column = (block - row_number * per_row).to(tl.int64) * {BLOCK}")
-        line(f"exists = block < (size // {BLOCK}).to(tl.int32)")
-        line(f"count = tl.where(exists, tl.minimum(length - column, {BLOCK}).to(tl.int32), 0)")
-        stride = f"(length // {VECTOR} * {VECTOR})" if self.vectors else "length"
-        line(f"offset = row_number.to(tl.int64) * {stride} + column + lane")
+        line(f"padding = (-length & {BLOCK - 1}).to(tl.int32)")
+        line(f"first_block = (begin // {BLOCK}).to(tl.int32)")
+        line("origin = begin - (first_block // per_row).to(tl.int64) * padding")
+        line(f"blocks = (size // {BLOCK}).to(tl.int32) - first_block")
+        line("in_first_row = per_row - first_block % per_row")
+        # A product and a shift divide the few blocks of a chunk by `per_row` exactly.
+        line("inverse = 65536 // per_row + 1")
 
-    def elements(self, pointer: str, aligned: bool) -> str:
-        base = self.e.name(pointer)
-        return f"tl.multiple_of({base}, 16) + offset" if aligned else f"{base} + offset"
-
-    def walk(self) -> Any:
-        return dither.walk(self.e.symbol(f"within * {BLOCK} + lane", torch.int32))
-
-    def extreme(self, sizes: Any, largest: bool) -> Any:
-        """The largest or smallest size in each block. Sizes sort as their bits do."""
-        bits: Any = to_bits(sizes)
-        name, neutral = ("max", 0) if largest else ("min", INFINITY)
-        found = f"tl.{name}(tl.where(inside, {bits.handle}, {neutral}), 1)[:, None]"
-        return from_bits(self.e.symbol(found, torch.int32))
-
-    def peak(self, sizes: Any) -> Any:
-        bits: Any = to_bits(sizes)
-        of_blocks = f"tl.max(tl.where(inside, {bits.handle}, 0), 1)"
-        return self.e.symbol(f"tl.max({of_blocks}, 0)", torch.int32)
+    def _measure(self) -> None:
+        line = self.e.line
+        for name, block in (("rows_before", "block"), ("rows_through", "block + 1")):
+            beyond = f"({block} - in_first_row)"
+            line(f"{name} = tl.where({beyond} < 0, 0, ({beyond} * inverse >> 16) + 1)")
+        line(f"length_here = {BLOCK} - (rows_through - rows_before) * padding")
+        line("count = tl.where(block < blocks, length_here, 0)")
+        line("padding_before = rows_before * padding")

@@ -1,0 +1,114 @@
+"""A loop's body as a graph of operations, to be written out in another order than it was traced."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..formats.base import Extent
+from .tracing import Emitter, Symbol
+
+
+@dataclass(eq=False)
+class Node:
+    dtype: torch.dtype
+    extent: Extent
+    source: Callable[..., Any] | None = None
+    """Loads the value of a node that has no operands."""
+    op: str = ""
+    operands: tuple["Node", ...] = ()
+    fixed: Any = None
+    """The node's value, if that is the same in every iteration."""
+    number: float | None = None
+    """The node's value, if that is a constant."""
+    depth: int = 0
+    """The most reductions on a path to the node."""
+    stage: int = -1
+    memory: Any = None
+    """On a CPU: the loop that computes the node, and where its values wait for a later loop."""
+
+
+def _original(node: Node) -> Node:
+    return node.operands[0] if node.op == "same" else node
+
+
+class Graph:
+    """An `Emitter` that records. `nodes` has each operation once, after its operands.
+
+    On the short path, conditions marked with `usually` are true, and go into `assumed`.
+    """
+
+    def __init__(self, emitter: Emitter, short: bool = False) -> None:
+        self.e: Any = emitter
+        self.short = short
+        self.nodes: dict[object, Node] = {}
+        self.assumed: dict[Node, None] = {}
+
+    def symbol(self, node: Node) -> Any:
+        return Symbol(self, node, node.dtype)
+
+    def node(self, value: Any) -> Node:
+        return _original(value.handle)
+
+    def input(
+        self, dtype: torch.dtype, source: Callable[..., Any], extent: Extent = Extent.ELEMENT
+    ) -> Any:
+        return self.symbol(Node(dtype, extent, source))
+
+    def fixed(self, value: Any) -> Any:
+        """A value from outside the loop."""
+        return self.symbol(Node(value.dtype, Extent.TENSOR, lambda *_: value, fixed=value))
+
+    def constant(self, number: float, dtype: torch.dtype) -> Node:
+        if (key := (repr(number), dtype)) not in self.nodes:
+            self.nodes[key] = self.fixed(
+                Symbol(self.e, self.e.constant(number, dtype), dtype)
+            ).handle
+            self.nodes[key].number = number
+        return self.nodes[key]
+
+    def apply(self, op: str, dtype: torch.dtype, *operands: Symbol) -> Node:
+        nodes = tuple(operand.handle for operand in operands)
+        if op == "add" and dtype == torch.float32:
+            # Fused here and not by a compiler, so that a rule rounds alike in all of its kernels.
+            for product, other in (nodes, nodes[::-1]):
+                if product.op == "mul":
+                    op, nodes = "fma", (*product.operands, other)
+                    break
+        nodes = tuple(map(_original, nodes))
+        if op == "usually":
+            return self._assume(*nodes) if self.short else nodes[0]
+        if same := self._unchanged(op, nodes):
+            # The wrapper keeps a product from fusing with a sum where the full path's does not.
+            return Node(dtype, same.extent, op="same", operands=(same,))
+        return self.operation(op, dtype, nodes)
+
+    def _assume(self, condition: Node) -> Node:
+        self.assumed[condition] = None
+        return self.constant(True, torch.bool)
+
+    def _unchanged(self, op: str, nodes: tuple[Node, ...]) -> Node | None:
+        """The operand that an operation returns as it is, because an assumption has settled it."""
+        first, *others = nodes
+        if first.number is True:
+            return {"where": others[0], "and": others[0], "or": first}.get(op) if others else None
+        if op == "mul" and others[0].number == 1 and self.short:
+            return first
+        return None
+
+    def operation(self, op: str, dtype: torch.dtype, nodes: tuple[Node, ...]) -> Node:
+        if (key := (op, dtype, nodes)) not in self.nodes:
+            extent = min((node.extent for node in nodes), key=lambda extent: extent.value)
+            self.nodes[key] = Node(
+                dtype, extent, None, op, nodes, depth=max(n.depth for n in nodes)
+            )
+            if all(node.fixed is not None for node in nodes):
+                value = self.compute(self.nodes[key], lambda node: node.fixed)
+                self.nodes[key] = self.fixed(value).handle
+        return self.nodes[key]
+
+    def compute(self, node: Node, operand: Callable[[Node], Any]) -> Any:
+        """Write out one operation."""
+        handle = self.e.apply(node.op, node.dtype, *map(operand, node.operands))
+        return Symbol(self.e, handle, node.dtype)
