@@ -9,16 +9,18 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 XLA := PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 $(CACHE)/xla/bin/python
 BENCH := PATH="$(CACHE)/bench/bin:$$PATH" $(CACHE)/bench/bin/python
+NEWEST := $(CACHE)/newest/bin/python
 PYTEST := -m pytest -q -n 2
 ON_ANY_TARGET := $(patsubst %,tests/formats/test_%.py,codec numerics scales weights int4)
-# What test-oldest leaves out: it needs more packages, starts many processes, or is test-xla's.
-NOT_ON_OLDEST := xla distributed cli integrations report/history report/inspect \
+# What the core tests leave out: it needs more packages, starts many processes, or is test-xla's.
+NOT_CORE := xla distributed cli integrations report/history report/inspect \
 	test_examples.py test_notebooks.py engine/test_backward_conflicts.py
 # A few cases of each test. `SAMPLE=` runs them all.
 SAMPLE ?= --sample
+CORE_TESTS := $(PYTEST) --dist worksteal $(SAMPLE) -m "not long" $(NOT_CORE:%=--ignore=tests/%)
 
-.PHONY: demo demo-xla test test-triton test-xla test-oldest test-peers lint test-wheel test-pins
-.PHONY: bench bench-xla gpu-report quality env xla-env bench-env
+.PHONY: demo demo-xla test test-triton test-xla test-oldest test-newest test-peers lint
+.PHONY: test-wheel test-pins bench bench-xla gpu-report quality env xla-env bench-env
 
 demo: $(VENV)/.demo-ready
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -40,8 +42,15 @@ test-xla: xla-env
 
 # The XLA environment has the oldest torch that we support.
 test-oldest: xla-env
-	OMP_NUM_THREADS=1 $(XLA) $(PYTEST) --dist worksteal $(SAMPLE) -m "not long" \
-		$(NOT_ON_OLDEST:%=--ignore=tests/%) $(ARGS)
+	OMP_NUM_THREADS=1 $(XLA) $(CORE_TESTS) $(ARGS)
+
+# The same packages, but with the latest torch, which is a download of gigabytes.
+test-newest: $(VENV)/.ready
+	test -x $(NEWEST) || $(BIN)/uv venv -q --python $(BIN)/python $(CACHE)/newest
+	grep -v ^torch tests/xla/requirements.txt | \
+		$(BIN)/uv pip install -q --python $(NEWEST) --upgrade-package torch torch -r -
+	$(NEWEST) -c "import torch; print('torch', torch.__version__)"
+	OMP_NUM_THREADS=1 $(NEWEST) $(CORE_TESTS) $(ARGS)
 
 # Against bitsandbytes, torchao, DeepSpeed, TRL and the other large packages.
 test-peers: bench-env

@@ -67,14 +67,16 @@ def test_the_default_device_touches_nothing(target, tmp_path):
 
 
 @pytest.fixture
-def offloaded():
+def offloaded(monkeypatch):
     """Makes shards as FSDP2's CPUOffloadPolicy does. A meta mesh stands in for the GPU's."""
+    from torch.distributed.device_mesh import _mesh_resources
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     if torch.__version__ < "2.10":
         pytest.skip("this torch's DTensor cannot work on a meta mesh")
+    monkeypatch.setattr(_mesh_resources, "num_devices_per_host", lambda device_type: 2)
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     meta = TensorMeta(torch.Size((64, 128)), (128, 1), torch.float32)
     spec = DTensorSpec(DeviceMesh("meta", [0, 1]), (Shard(0),), meta)
@@ -104,11 +106,11 @@ class MetaAsGpu(TorchDispatchMode):
         self.sent_from = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if types:
+        if any(kind.__name__ != "FakeTensor" for kind in types):
             return NotImplemented  # A DTensor comes back here as operations on its shard.
         if func.namespace == "_c10d_functional":
             self.sent_from.add(args[0].device.type)
-        if func is torch.ops.aten._to_copy.default and args[0].is_meta:
+        if func is torch.ops.aten._to_copy.default and args[0].is_meta and not types:
             return torch.zeros_like(args[0], **kwargs)
         return func(*args, **(kwargs or {}))
 
