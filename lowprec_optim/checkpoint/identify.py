@@ -23,7 +23,8 @@ def _is_stock(algorithm: Algorithm, group: Group, keys: set[str], loading: bool)
     if algorithm is lion.ALGORITHM:
         # Many optimizers have Lion's few settings, so it must have no sign of theirs.
         plain = {"eps", "maximize"}.isdisjoint(group) and (loading or keys <= known)
-        return plain and algorithm.markers <= group.keys()
+        timms = "eps" not in group and "caution" in group and not group.get("maximize")
+        return (plain or (timms and keys <= known)) and algorithm.markers <= group.keys()
     if algorithm is adam.ALGORITHM and group.keys() >= _ADAM_SETTINGS and "amsgrad" not in group:
         # torch's RAdam has Adam's state, and of Adam's newest settings lacks only `fused`.
         if "decoupled_weight_decay" in group and "fused" not in group:

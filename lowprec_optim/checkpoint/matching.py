@@ -6,6 +6,7 @@ from ..errors import CheckpointError
 from ..rules.base import Group
 from ..state import names
 from .contents import Checkpoint
+from .foreign import muon_package
 
 
 def _check_count(checkpoint: Checkpoint, groups: Sequence[Group]) -> None:
@@ -18,7 +19,7 @@ def _check_count(checkpoint: Checkpoint, groups: Sequence[Group]) -> None:
 
 def by_position(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
     _check_count(checkpoint, groups)
-    return checkpoint
+    return muon_package.matched(checkpoint, groups)
 
 
 def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
@@ -56,4 +57,5 @@ def by_name(checkpoint: Checkpoint, groups: Sequence[Group]) -> Checkpoint:
         first = positions.stop
     entries = [checkpoint.entries[i] for i in order]
     in_order = [checkpoint.names[i] for i in order]
-    return Checkpoint(matched, algorithms, in_order, entries, checkpoint.extras)
+    ordered = Checkpoint(matched, algorithms, in_order, entries, checkpoint.extras)
+    return by_position(ordered, groups)

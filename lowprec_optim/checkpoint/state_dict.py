@@ -15,7 +15,7 @@ from ..state.keys import STAMP, STEP, flat_key, is_scale_key
 from ..tensors import memory
 from . import identify
 from .contents import Checkpoint
-from .foreign import quantized
+from .foreign import apex, muon_package, quantized
 
 SNAPSHOT = "scale_snapshot"
 ALGORITHMS = "lowprec_algorithms"
@@ -102,6 +102,7 @@ def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Che
     _check_structure(state_dict)
     saved, extras = _split(state_dict)
     state_dict = quantized.as_stock({**state_dict, "state": saved})
+    state_dict = muon_package.as_stock(apex.as_stock(state_dict))
     saved = state_dict["state"]
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}

@@ -34,9 +34,12 @@ _MISPLACED = {
 }
 _FOREIGN_SWITCHES = {
     "correct_bias": True,
+    "bias_correction": True,
     "caution": False,
     "corrected_weight_decay": False,
     "inner_momentum": 0,
+    # Only timm's ADOPT, LARS and RMSpropTF have these. Their moments mean something else.
+    **dict.fromkeys(("clip_exp", "trust_coeff", "lr_in_momentum")),
 }
 """Settings by which other libraries vary our algorithms, and the values that leave them as ours."""
 _NOT_LOADED = ("params", "foreach", "fused", *_UNSUPPORTED)

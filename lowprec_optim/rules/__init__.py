@@ -35,7 +35,7 @@ def marked(group: Group) -> Algorithm | None:
 
 def class_name(algorithms: Iterable[Algorithm], group: Group) -> str:
     """The name of the optimizer class that has these algorithms and such a group."""
-    if group.keys() >= MUON_ADAMW:
-        return "MuonAdamW"
     name = "+".join(dict.fromkeys(algorithm.name for algorithm in algorithms))
+    if group.keys() >= MUON_ADAMW or name in ("Muon+Adam", "Adam+Muon"):
+        return "MuonAdamW"
     return "AdamW" if name == "Adam" and group.get("decoupled_weight_decay") else name

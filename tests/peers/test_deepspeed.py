@@ -114,6 +114,21 @@ def test_it_takes_over_from_torchs_adamw(tmp_path, name):
     assert error(train(engine, 3, first=5) - start, train(stock, 3, first=5) - start) < 0.03
 
 
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, lp.AdamW], ids=["torchs", "ours"])
+@pytest.mark.parametrize("name", ["stage1", "stage2-offload-bf16", "stage3"])
+@on_ranks(2)
+def test_a_ranks_file_opens_without_deepspeeds_objects(tmp_path, name, cls):
+    train(engine := engine_of(cls, *ZEROS[name]), 3)
+    engine.save_checkpoint(tmp_path)
+    (path,) = tmp_path.glob(f"global_step3/*rank_{dist.get_rank()}_mp_rank_00_optim_states.pt")
+    lp.convert(path, converted := tmp_path / f"{dist.get_rank()}.pt", "torch")
+    states = torch.load(converted)["state"].values()
+    for saved, live in zip(states, engine.basic_optimizer.state.values(), strict=True):
+        assert torch.equal(saved["exp_avg"], live["exp_avg"]) and saved["step"] == 3
+    with pytest.raises(lp.CheckpointError, match="several optimizers"):
+        lp.inspect(tmp_path)
+
+
 def swapping():
     """Real offload to NVMe needs libaio and a compiler, so this only sets its flag."""
     engine = engine_of(lp.AdamW, {"stage": 3, **OFFLOAD})
