@@ -7,7 +7,7 @@ once, which sharded and GPU state need not fit into, so writing is done here.
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -69,8 +69,17 @@ def write_header(stream: BinaryIO, sources: Sequence[Source]) -> dict[str, int]:
     return {key: 8 + len(text) + start for key, start in starts.items()}
 
 
-def open_tensors(path: PathLike) -> dict[str, Source | None]:
-    """The tensors of a file, unread; None for those of a dtype that we never write.
+def is_safetensors(path: PathLike) -> bool:
+    """Whether a file begins with the length of a header, and then with that header."""
+    with open(path, "rb") as stream:
+        return stream.read(9)[7:] == b"\0{"
+
+
+def open_tensors(
+    path: PathLike, more_dtypes: Mapping[str, torch.dtype] = {}
+) -> dict[str, Source | None]:
+    """The tensors of a file, unread; None for those of a dtype that is neither among those that
+    we write nor among `more_dtypes`.
 
     The file stays open for as long as they are in use, so replacing it does not disturb them.
     """
@@ -104,10 +113,10 @@ def open_tensors(path: PathLike) -> dict[str, Source | None]:
             ) from None
         return tensor
 
-    tensors: dict[str, Source | None] = {}
+    tensors, dtypes = dict[str, Source | None](), {**_DTYPES, **more_dtypes}
     for key in file.offset_keys():
         header = file.get_slice(key)
-        dtype = _DTYPES.get(header.get_dtype())
+        dtype = dtypes.get(header.get_dtype())
         tensors[key] = (
             Source(key, tuple(header.get_shape()), dtype, partial(read, key)) if dtype else None
         )

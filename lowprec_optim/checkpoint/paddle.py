@@ -2,9 +2,12 @@
 
 import difflib
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +28,9 @@ from ..tensors import shards
 from ..transaction import Write
 from . import loading, saving
 from .contents import Checkpoint
-from .foreign import paddle_files, paddle_steps
-from .foreign.paddle_files import MASTER_SUFFIX, MASTERS, POWERS, Accumulators
+from .foreign import paddle_files, paddle_state, paddle_steps
 from .foreign.paddle_names import paddle_names
+from .foreign.paddle_state import MASTER_SUFFIX, MASTERS, POWERS, Accumulators
 from .foreign.paddle_steps import Powers
 
 
@@ -50,9 +53,8 @@ class _PaddleParam(NamedTuple):
                 f"{source.key!r} has the shape {list(source.shape)}, not {list(self.shape)}"
                 + (", the transpose of torch's Linear weight." if self.transposed else ".")
             )
-        tensor = source.read()
-        return Source.of(
-            source.key, tensor.T if self.transposed else tensor.reshape(self.param.shape)
+        return paddle_state.viewed(
+            source, lambda tensor: tensor.T if self.transposed else tensor.reshape(self.param.shape)
         )
 
     def to_paddle(self, tensor: Tensor) -> Any:
@@ -89,13 +91,32 @@ def _paddle_params(store: Store, model: nn.Module) -> list[_PaddleParam]:
     return params
 
 
+def _same_moments(first: Accumulators, second: Accumulators) -> bool:
+    pairs = ((moment, second.moments.get(key)) for key, moment in first.moments.items())
+    return all(b and torch.equal(a.source.read(), b.source.read()) for a, b in pairs)
+
+
 def _match(
-    params: list[_PaddleParam], own: list[str], saved: Mapping[str, object]
+    params: list[_PaddleParam], own: list[str], model: nn.Module, saved: Mapping[str, Accumulators]
 ) -> list[_PaddleParam]:
-    """The params under the names that the state uses: the optimizer's own, or else Paddle's."""
-    if saved.keys() <= set(own):
-        params = [held._replace(name=name) for held, name in zip(params, own, strict=True)]
-    known = {held.name for held in params}
+    """The params under the names that the state uses: the optimizer's own, Paddle's, or those of
+    the model's state dict, of which a tied parameter has several.
+    """
+    in_model = defaultdict[Tensor, list[str]](list)
+    for name, param in model.named_parameters(remove_duplicate=False):
+        in_model[param].append(names.unwrapped(name))
+    naming = max(
+        [[name] for name in own],
+        [[held.name] for held in params],
+        [in_model[held.param] for held in params],
+        key=lambda each: len(saved.keys() & chain(*each)),
+    )
+    used = [[name for name in aliases if name in saved] or aliases[:1] for aliases in naming]
+    for first, *others in used:
+        if other := next((n for n in others if not _same_moments(saved[first], saved[n])), None):
+            raise CheckpointError(f"{first!r} and {other!r} are tied here, but not in Paddle.")
+    params = [held._replace(name=first) for held, (first, *_) in zip(params, used, strict=True)]
+    known = set(chain(*naming))
     for name in saved:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=3, cutoff=0)
@@ -202,7 +223,7 @@ def load_paddle(
     model: nn.Module,
     step: int | None = None,
 ) -> None:
-    """Load the state of Paddle's Adam or AdamW: a .pdopt file, or the flat dict.
+    """Load the state of Paddle's Adam or AdamW: a file, PaddleNLP's folder, or the flat dict.
 
     Paddle saves no hyperparameters, so create `optimizer` with the same ones. Master weights, if
     the state has them, are written into the model's parameters, as Paddle's next step would.
@@ -216,10 +237,10 @@ def load_paddle(
     store = store_of(optimizer)
     params, own = _paddle_params(store, model), names.of_groups(store.named_groups())
     step = None if step is None else checks.step("step", step)
-    saved = paddle_files.parse(
-        source if isinstance(source, Mapping) else paddle_files.unpickle(source)
+    saved = paddle_state.parse(
+        source if isinstance(source, Mapping) else paddle_files.read(Path(source))
     )
-    params = _match(params, own, saved)
+    params = _match(params, own, model, saved)
     present = [held for held in params if held.name in saved]
     entries = {held.name: _entry(held, saved[held.name]) for held in present}
     powers_of = cache(Powers)

@@ -15,7 +15,7 @@ from . import file, folder
 from . import state_dict as state_dicts
 from .choosing import Choice, Keys, choose
 from .contents import Checkpoint
-from .foreign import pickles
+from .foreign import paddle_files, paddle_state, pickles
 from .foreign.torch_file import TorchFile, is_torch_file
 
 FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optimizer_0")
@@ -23,6 +23,9 @@ FOLDER_FILES = ("optimizer.safetensors", "optimizer.pt", "optimizer.bin", "optim
 
 _NUMBERED = re.compile(r"optimizer_([1-9]\d*)(\.bin)?")
 """accelerate's names for the optimizers after the first."""
+
+_DEEPSPEED = ("*_optim_states.pt", "*_model_states.pt")
+"""DeepSpeed's files with an optimizer: one for each rank under ZeRO, and otherwise the model's."""
 
 _OWN_KEYS = ("state", "param_groups", state_dicts.SNAPSHOT, state_dicts.ALGORITHMS)
 
@@ -35,15 +38,21 @@ class Opened(NamedTuple):
     """Whether the source holds other things too, such as a model's weights."""
 
 
-def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
-    """A state dict, a file from `lp.save` or `torch.save`, or a checkpoint folder."""
+def open_source(source: Mapping[str, Any] | PathLike, to_inspect: bool = False) -> Opened:
+    """A state dict, a file from `lp.save` or `torch.save`, or a checkpoint folder. Paddle's state
+    opens only `to_inspect`.
+    """
     if isinstance(source, Mapping):
+        if paddle_state.is_flat_dict(source):
+            return _open_paddle(source, "The dict", None, to_inspect)
         return _open_dict(source, None, None)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             f"Expected an optimizer's state dict or a path, not {type(source).__name__}."
         )
     path, optimizer = Path(source), source.optimizer if isinstance(source, Choice) else None
+    if paddle_files.is_paddles(path):
+        return _open_paddle(paddle_files.read(path), repr(str(path)), optimizer, to_inspect)
     if path.is_dir() and not folder.is_folder(path):
         path, optimizer = _optimizer_in(path, optimizer)
     if folder.is_folder(path):
@@ -51,16 +60,22 @@ def open_source(source: Mapping[str, Any] | PathLike) -> Opened:
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{str(path)!r} {problem}.")
-    if path.suffix == ".pdopt":
-        raise CheckpointError(
-            f"{str(path)!r} is Paddle's, and needs its model: load it with lp.load_paddle."
-        )
     if is_torch_file(path):
         saved = TorchFile(path, str(path))
         return _open_dict(saved.contents, path, optimizer, saved.build)
     _, checkpoint = choose({(): file.read(path)}, optimizer, repr(str(path)))
     with safe_open(path, "pt", backend="pread") as header:
         return Opened(checkpoint, path, bundled=header.metadata() not in (None, {"format": "pt"}))
+
+
+def _open_paddle(
+    flat: Mapping[str, Any], what: str, optimizer: str | None, to_inspect: bool
+) -> Opened:
+    if not to_inspect:
+        raise CheckpointError(
+            f"{what} is Paddle's, and needs its model: load it with lp.load_paddle."
+        )
+    return Opened(choose({(): paddle_state.checkpoint_of(flat)}, optimizer, what)[1])
 
 
 def _optimizer_in(parent: Path, optimizer: str | None) -> tuple[Path, str | None]:
@@ -74,6 +89,10 @@ def _optimizer_in(parent: Path, optimizer: str | None) -> tuple[Path, str | None
         return choose(parts, optimizer, repr(str(parent)))[1], None
     if found:
         return parent / found[0], optimizer
+    for pattern in _DEEPSPEED:
+        if files := sorted([*parent.glob(pattern), *parent.glob(f"global_step*/{pattern}")]):
+            parts = {(str(file.relative_to(parent)),): file for file in files}
+            return choose(parts, optimizer, repr(str(parent)))[1], None
     inside = sorted(parent.glob("checkpoint-*"), key=lambda path: (len(path.name), path.name))
     hint = f" Name one checkpoint, such as {str(inside[-1])!r}." if inside else ""
     raise FileNotFoundError(f"{str(parent)!r} has none of {', '.join(FOLDER_FILES)}.{hint}")

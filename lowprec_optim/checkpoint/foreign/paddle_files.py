@@ -1,112 +1,113 @@
-"""Paddle's optimizer state as it comes: the .pdopt pickle, and the keys of the flat dict."""
+"""The files in which Paddle and PaddleNLP keep an optimizer's state, each read as the flat dict."""
 
 import io
-import math
-import os
+import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ...errors import CheckpointError
-from ...files import PathLike
-from ...formats.base import FLOATS
-from ...rules import adam
-from ...state import checks
-from ...state.entry import Moment, Source
-from ...state.keys import SCALE_SUFFIX, is_scale_key
-from . import pickles
+from ...state.entry import Source
+from .. import container, manifest
+from . import paddle_state, pickles
+from .paddle_state import IGNORED, MASTERS
 
-MOMENTS = {buffer.name: buffer for buffer in adam.ALGORITHM.buffers}
-POWERS = ("beta1_pow_acc", "beta2_pow_acc")
-MASTERS = "master_weights"
-MASTER_SUFFIX = "_fp32_master_0"
+_INDEX, _MASTER_INDEX, _MODEL_INDEX = (
+    f"{part}.safetensors.index.json" for part in ("optimizer", "master_weights", "model")
+)
+_SHARD = re.compile(r"optimizer-\d+-of-\d+\.safetensors")
+_PICKLE = "optimizer.pdopt"
+_PICKLE_START = re.compile(rb"\x80.*_moment1_0[^.]", re.DOTALL)
+"""A pickle whose first key is Paddle's. In our own state dict, only a scale's key has that text."""
 
-_IGNORED = ("LR_Scheduler", "StructuredToParameterName@@")
-_KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join([*MOMENTS, *POWERS])})_\d+")
 _ALLOWED = {**pickles.NUMPY, "builtins.tuple": pickles.only(tuple, tuple)}
 _ADVICE = "A .pdopt file may hold only numpy arrays, saved with paddle.save's default, protocol=4."
 
 
-def unpickle(path: PathLike) -> Mapping[str, Any]:
-    name, data = os.fspath(path), Path(path).read_bytes()
+def _unpickle(path: Path) -> Mapping[str, Any]:
+    name, data = str(path), path.read_bytes()
     with pickles.reporting_damage(f"{name!r} is cut short, damaged or not from paddle.save"):
         pickle = pickles.parse(io.BytesIO(data), name, len(data))
         del data
-        contents = pickle.build(pickle.contents, _ALLOWED, _ADVICE)
-    if not isinstance(contents, Mapping):
-        raise CheckpointError(f"{name!r} holds a {type(contents).__name__}, not a dict.")
-    return contents
+        if not isinstance(pickle.contents, dict):
+            raise CheckpointError(f"{name!r} holds a {type(pickle.contents).__name__}, not a dict.")
+        wanted = {key: value for key, value in pickle.contents.items() if key not in IGNORED}
+        flat: Mapping[str, Any] = pickle.build(wanted, _ALLOWED, _ADVICE)
+    return flat
 
 
-@dataclass
-class Accumulators:
-    """What Paddle keeps for one parameter, in Paddle's shapes."""
-
-    moments: dict[str, Moment] = field(default_factory=dict)
-    powers: dict[str, Source] = field(default_factory=dict)
-    master: Source | None = None
+def _tensors(path: Path) -> dict[str, Source | None]:
+    return container.open_tensors(path, {"U16": torch.uint16})  # numpy's stand-in for bf16
 
 
-def _source(key: str, value: Any) -> Source:
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
-        value = value[1]
-    if not isinstance(value, Tensor):
-        if not hasattr(value, "__array__"):
-            raise CheckpointError(f"{key!r} should be an array, not {type(value).__name__}.")
-        array = np.asarray(value)
-        kind = array.dtype.newbyteorder("=")
-        if kind not in (np.float16, np.float32, np.float64, np.uint16):
-            raise CheckpointError(f"{key!r} is {array.dtype}, not a floating-point array.")
-        value = torch.from_numpy(np.require(array, kind, ["C", "W", "A"]))
-    if value.dtype == torch.uint16:
-        value = value.view(torch.bfloat16)
-    if value.dtype not in FLOATS:
-        raise CheckpointError(f"{key!r} is {value.dtype}, not a floating-point array.")
-    return Source.of(key, value)
+def _indexed(path: Path) -> tuple[dict[str, Any], dict[str, Source | None]]:
+    """An index of safetensors files, and the tensors that it lists."""
+    text, shard, tensors = path.read_bytes(), cache(_tensors), {}
+    with pickles.reporting_damage(f"{str(path)!r} is cut short or damaged"):
+        index = json.loads(text)
+        files = {key: Path(name) for key, name in index.get("weight_map", {}).items()}
+    for key, file in files.items():
+        if len(file.parts) != 1:
+            raise CheckpointError(f"{str(path)!r} points outside its folder, to {str(file)!r}.")
+        if key not in shard(path.parent / file):
+            raise CheckpointError(f"{key!r} is missing from {str(path.parent / file)!r}.")
+        tensors[key] = shard(path.parent / file)[key]
+    return index, tensors
 
 
-def parse(flat: Mapping[str, Any]) -> dict[str, Accumulators]:
-    """The accumulators under each parameter's name. Every key must be understood."""
-    found: dict[str, Accumulators] = {}
-    scales = {}
-    for key, value in flat.items():
-        if key in (*_IGNORED, MASTERS) or is_scale_key(key):
-            continue
-        if not (parts := _KEY.fullmatch(str(key))):
-            raise CheckpointError(
-                f"{key!r} is not a key of Paddle's Adam or AdamW, such as "
-                "'linear_0.w_0_moment1_0'. Is this another optimizer's state, or a model's?"
-            )
-        name, kind = parts.groups()
-        own = found.setdefault(name, Accumulators())
-        if kind in own.moments or kind in own.powers:
-            raise CheckpointError(f"{key!r} is a second {kind} for {name!r}.")
-        scale_key = scales[key] = key + SCALE_SUFFIX
-        if kind in POWERS:  # XPU builds write a scale for these too, and never apply it.
-            own.powers[kind] = _source(key, value)
-        else:
-            source, scale = _source(key, value), checks.number(scale_key, flat.get(scale_key, -1))
-            # Paddle divides by the peak, so a moment of zeros gets the scale inf.
-            unscaled = scale == math.inf and not source.read().any()
-            scale = checks.scale(scale_key, -1 if unscaled else scale)
-            own.moments[kind] = Moment.of_floats(MOMENTS[kind], source, scale)
-    known = set(scales.values())
-    for key in flat:
-        if is_scale_key(key) and key not in known:
-            raise checks.unknown_scale(key, sorted(known))
-    masters = flat.get(MASTERS, {})
-    if not isinstance(masters, Mapping):
-        raise CheckpointError(f"{MASTERS!r} should be a dict, not {type(masters).__name__}.")
-    for name, value in masters.items():
-        if name not in found:
-            raise CheckpointError(f"{MASTERS!r} has {name!r}, which has no moments.")
-        found[name].master = _source(f"{MASTERS}[{name}]", value)
-    if not found:
-        raise CheckpointError("The Paddle state has no moments: it was saved before any step.")
-    return found
+def _unified(folder: Path) -> Mapping[str, Any]:
+    """PaddleNLP's unified checkpoint. Each tensor is whole in one of its files."""
+    index, flat = _indexed(folder / _INDEX)
+    if "weight_map" not in index or index.get("ckpt_quant_stage", "O0") != "O0":
+        option = "ckpt_quant_stage" if "weight_map" in index else "ignore_merge_optimizer"
+        raise CheckpointError(
+            f"{str(folder)!r} was saved with PaddleNLP's {option}, which is not supported. "
+            "Resume it in PaddleNLP, and save it without."
+        )
+    if not index.get(MASTERS):
+        return flat
+    # With skip_save_model_weight, the master weights take the place of the model's.
+    path = next(filter(Path.exists, (folder / _MASTER_INDEX, folder / _MODEL_INDEX)), None)
+    trained = {key.rpartition("/")[0] for key in flat}  # Frozen fp32 tensors are listed too.
+    masters = {k: v for k, v in _indexed(path)[1].items() if k in trained} if path else {}
+    if not masters or not all(each and each.dtype == torch.float32 for each in masters.values()):
+        raise CheckpointError(
+            f"{str(folder)!r} was saved with master weights, but has no {_MASTER_INDEX!r} that "
+            "lists them in fp32."
+        )
+    return {**flat, MASTERS: masters}
+
+
+def _is_unified(path: Path) -> bool:
+    """Whether a path is a unified checkpoint's folder, or its index, or one of its shards."""
+    if path.name == _INDEX or _SHARD.fullmatch(path.name):
+        return path.is_file() and (path.parent / _INDEX).is_file()
+    return (path / _INDEX).is_file()
+
+
+def is_paddles(path: Path) -> bool:
+    """Whether a file or a folder holds an optimizer's state from Paddle."""
+    if _is_unified(path) or (path / _PICKLE).is_file():
+        return True
+    if not path.is_file():
+        return False
+    if not container.is_safetensors(path):
+        with open(path, "rb") as stream:
+            return path.suffix == ".pdopt" or bool(_PICKLE_START.match(stream.read(200)))
+    keys = _tensors(path)
+    return manifest.KEY not in keys and paddle_state.is_flat_dict(keys)
+
+
+def read(path: Path) -> Mapping[str, Any]:
+    """The flat dict. Tensors in safetensors files are `Source`s, and are not read yet."""
+    if _is_unified(path):
+        return _unified(path if path.is_dir() else path.parent)
+    if path.is_dir():
+        if not (path / _PICKLE).exists():
+            raise FileNotFoundError(f"{str(path)!r} has neither {_INDEX} nor {_PICKLE}.")
+        path /= _PICKLE
+    return _tensors(path) if container.is_safetensors(path) else _unpickle(path)

@@ -90,7 +90,7 @@ class Finding(NamedTuple):
 def _negligible(row: Row, stored: float) -> bool:
     """Whether an error of this stored size moves an update by under 1% of the learning rate."""
     eps, value = row.group.get("eps"), row.decode(stored)
-    if row.algorithm in _ADAMS:
+    if row.algorithm in _ADAMS and eps is not None:
         beta = float(row.group["betas"][row.squared])
         value /= (1 - beta ** max(1, row.step)) or 1.0
     elif row.algorithm != "RMSprop" or row.moment == "moment1":

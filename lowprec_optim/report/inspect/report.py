@@ -84,7 +84,8 @@ class Report:
             yield f"{self._optimizer} has no moments{which}."
             return
         step, moments = max(row.step for row in rows), words.count(len(rows), "moment")
-        yield f"{self._optimizer} at step {step:,}: {moments}{self._memory.of_state()}"
+        when = f" at step {step:,}" if step else ""  # Some checkpoints do not tell.
+        yield f"{self._optimizer}{when}: {moments}{self._memory.of_state()}"
         if rows[0].mixed:
             yield findings.split(rows)
         yield from self._memory.remarks()
@@ -115,7 +116,7 @@ def _checkpoint_of(source: Any) -> Checkpoint:
         raise TypeError(
             f"Expected an optimizer, its state dict or a path, not {type(source).__name__}."
         )
-    return sources.open_source(source).checkpoint
+    return sources.open_source(source, to_inspect=True).checkpoint
 
 
 def _report(source: Any, match: str | None, scales_only: bool) -> Report:

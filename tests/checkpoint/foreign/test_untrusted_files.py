@@ -163,7 +163,7 @@ def test_a_compressed_file_is_not_unpacked(tmp_path):
 
 @pytest.mark.parametrize("value", [shared(list), Calls(np.ndarray, (10**6, 10**6))], ids=["a", "b"])
 def test_a_small_paddle_file_cannot_ask_for_much(value, tmp_path):
-    (tmp_path / "o.pdopt").write_bytes(pickle.dumps({"LR_Scheduler": value}, protocol=4))
+    (tmp_path / "o.pdopt").write_bytes(pickle.dumps({"master_weights": value}, protocol=4))
     model = torch.nn.Linear(2, 2)
     with pytest.raises(lp.CheckpointError, match=r"limit of 64 times|damaged"):
         lp.load_paddle(lp.AdamW(model.parameters()), tmp_path / "o.pdopt", model)

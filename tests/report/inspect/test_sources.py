@@ -7,7 +7,7 @@ from torch import nn
 
 import lowprec_optim as lp
 
-from ...helpers import DATA, run_python, train
+from ...helpers import run_python, train
 
 
 @pytest.fixture
@@ -103,7 +103,6 @@ def test_bad_sources(opt, tmp_path):
         (tmp_path / "model.pt", lp.CheckpointError, "no optimizer's state"),
         (tmp_path / "absent", FileNotFoundError, "does not exist"),
         (tmp_path, FileNotFoundError, "optimizer.pt"),
-        (DATA / "paddle" / "adamw.pdopt", lp.CheckpointError, "load_paddle"),
         ({"a": opt.state_dict(), "b": opt.state_dict()}, lp.CheckpointError, "several"),
         (torch.optim.Rprop([torch.zeros(1)]), lp.CheckpointError, "etas"),
         (nn.Linear(2, 2), TypeError, "Linear"),
