@@ -48,7 +48,7 @@ def test_fp64_weights_are_computed_in_fp64(case, target):
 
 
 @every_optimizer
-def test_arguments_and_defaults_are_those_of_the_stock_class(case):
+def test_arguments_and_defaults_agree_with_the_stock_class(case):
     stock = type(case.build_stock(randn(case.shapes)))
     theirs, ours = (inspect.signature(cls).parameters for cls in (stock, case.cls))
     for name in theirs:
