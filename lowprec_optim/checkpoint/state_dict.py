@@ -10,8 +10,9 @@ from ..errors import CheckpointError
 from ..formats.base import Format
 from ..formats.options import Options
 from ..rules.base import Algorithm, Group
+from ..rules.declared import DECLARATION
 from ..state import checks, names, reading
-from ..state.keys import STAMP, STEP, flat_key, is_scale_key
+from ..state.keys import STAMP, STEP, flat_key, is_scale_key, stock_keys
 from ..tensors import memory
 from . import identify
 from .contents import Checkpoint
@@ -97,6 +98,24 @@ def _names_in_order(group: Group) -> Group:
     return {**group, "param_names": [given[key] for key in group["params"]]}
 
 
+def _as_declared(
+    groups: Sequence[Group], states: Mapping[Any, Any], keys: set[str], algorithm: Algorithm
+) -> tuple[list[Group], dict[Any, Any]]:
+    """The groups and states of another library's optimizer, for a user's class with its keys."""
+    found, wanted = keys - {STEP}, set(stock_keys(algorithm))
+    if keys and found != wanted:
+        raise CheckpointError(
+            f"A state dict with the keys {sorted(map(str, found))} cannot be loaded into "
+            f"{algorithm.name}, whose buffers are {sorted(wanted)}."
+        )
+    # An optimizer that keeps no count, such as SGD, only tells its first step from the others.
+    count = {STEP: 1} if STEP not in keys else {}
+    return (
+        [{**group, DECLARATION: algorithm.declaration} for group in groups],
+        {key: {**count, **state} if state else state for key, state in states.items()},
+    )
+
+
 def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Checkpoint:
     """Check a state dict and apply its edited scales. The tensors stay those of the dict."""
     _check_structure(state_dict)
@@ -105,6 +124,8 @@ def read(state_dict: Mapping[str, Any], loading: Algorithm | None = None) -> Che
     saved = state_dict["state"]
     groups: Sequence[Group] = list(map(_names_in_order, state_dict["param_groups"]))
     keys = {key for state in saved.values() for key, value in state.items() if value is not None}
+    if loading and loading.declaration and not any("moment_dtype" in group for group in groups):
+        groups, saved = _as_declared(groups, saved, keys, loading)
     algorithms = identify.algorithms(groups, keys, _recorded(state_dict), loading)
     states = dict(zip(saved, reading.fetch_scales(saved.values(), algorithms), strict=True))
     groups = settled_groups(groups, algorithms)

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..backends import checking
 from ..backends.composite import Untraceable
 from ..backends.program import Form
+from ..formats.options import Options
 from ..rules import declared
 from ..rules.base import Group, Moments, Progress, Rule, Update, rule_of
+from . import update_checks
 from .base import Optimizer
 from .settings import GradDtype, MomentDtype
 
@@ -44,23 +45,29 @@ class Elementwise(Optimizer):
         super().__init_subclass__(**options)
         if vars(cls).keys().isdisjoint(("buffers", "coefficients", "update")):
             return
-        names, update = tuple(cls.buffers), cls.update
+        algorithm, update = declared.declare(cls.__name__, cls.buffers), cls.update
 
         def function(weight: Tensor, grad: Tensor, moments: Moments, k: Any) -> Update:
             new, kept = update(weight, grad, moments, k)
             # Copied, since a moment may be the old weight, which is overwritten first.
             return new, {name: x * 1 for name, x in kept.items()}
 
-        own = rule_of(update, cls.coefficients)
+        own, checked = rule_of(update, cls.coefficients), set[tuple[Form, bool]]()
 
         def rule(group: Group, progress: Progress) -> Rule:
-            try:
-                checking.check(Form.of(made := own(group, progress)), names)
-            except Untraceable as error:
-                raise TypeError(f"In {cls.__name__}.update: {error}") from error
+            made, has_blocks = own(group, progress), Options.of(group).asks_for_blocks
+            if (key := (Form.of(made), has_blocks)) not in checked:
+                rules = [made, *update_checks.rules_ahead(own, group)]
+                try:
+                    update_checks.check_operations(rules, algorithm.buffers)
+                except Untraceable as error:
+                    raise TypeError(f"In {cls.__name__}.update: {error}") from error
+                if has_blocks:
+                    update_checks.check_ratios(rules, algorithm.buffers, cls.__name__)
+                checked.add(key)
             return made._replace(function=function)
 
-        cls._algorithm = replace(declared.declare(cls.__name__, cls.buffers), rule=rule)
+        cls._algorithm = replace(algorithm, rule=rule)
         cls._fixed = {declared.DECLARATION: cls._algorithm.identity}
 
     def __init__(
@@ -84,3 +91,8 @@ class Elementwise(Optimizer):
 
     def _check_group(self, group: Group) -> None:
         self._algorithm.rule(group, Progress(1, True))
+
+    def _check_loaded(self, group: Group, own: Group) -> None:
+        if group.get("maximize") and "maximize" not in own:
+            raise ValueError(f"maximize=True is a setting that {type(self).__name__} lacks.")
+        super()._check_loaded(group, own)

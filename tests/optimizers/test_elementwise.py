@@ -1,5 +1,6 @@
 """Optimizers that users define."""
 
+import copy
 import math
 import pickle
 from typing import ClassVar
@@ -86,7 +87,7 @@ def test_it_has_checkpoints_a_view_clipping_and_a_report(tmp_path):
     with pytest.raises(lp.CheckpointError, match="Cautious cannot be loaded into AdamW"):
         lp.load(lp.AdamW(params_of(opt)), tmp_path / "f")
     with pytest.raises(lp.CheckpointError, match="AdamW cannot be loaded into Cautious"):
-        opt.load_state_dict(train(torch.optim.AdamW(params_of(opt)), 1).state_dict())
+        opt.load_state_dict(train(lp.AdamW(params_of(opt)), 1).state_dict())
 
     code = """
         import sys, lowprec_optim as lp
@@ -160,6 +161,9 @@ def subtracts_in_place(w, g, moments, k):
         (lambda w, g, m, k: (w - g**k.c, {}), "power"),
         (lambda w, g, m, k: (w - g.to(torch.float16), {}), "float16"),
         (lambda w, g, m, k: (w - g * torch.ones(3), {}), "tensor from outside"),
+        (lambda w, g, m, k: (w - k.cc * g, {}), r"no coefficient 'cc'.*\['c', 'on'\]"),
+        (lambda w, g, m, k: (w - m["mean"], {}), "no buffer 'mean'"),
+        (lambda w, g, m, k: (w if k.on else g.exp(), {}), "'on': False.*`exp`"),
         (lambda w, g, m, k: w - g, "return the new weight, and a dict"),
         (lambda w, g, m, k: (k.c, {}), "new weight must be"),
     ],
@@ -180,3 +184,143 @@ def test_what_cannot_be_traced_is_named_when_the_optimizer_is_made(function, mes
 def test_a_wrong_declaration_is_refused_with_the_class(kinds, message):
     with pytest.raises(ValueError, match=message):
         defined(subtracts_in_place, **kinds)
+
+
+class RAdam(Cautious):
+    @staticmethod
+    def coefficients(group, step):
+        k, beta2 = Cautious.coefficients(group, step), group["betas"][1]
+        most = 2 / (1 - beta2) - 1
+        rho = most - 2 * step * beta2**step / (1 - beta2**step)
+        if rho > 5:  # From step 6.
+            k["rect"] = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)) ** 0.5
+        return k | {"rectified": rho > 5}
+
+    @staticmethod
+    def update(weight, grad, moments, k):
+        m = torch.lerp(moments["exp_avg"], grad, k.rest1)
+        v = torch.lerp(moments["exp_avg_sq"], grad**2, k.rest2)
+        factor = k.rect * k.correction.rsqrt() / (v.sqrt() + k.eps) if k.rectified else 1.0
+        return weight - k.rate * m * factor, {"exp_avg": m, "exp_avg_sq": v}
+
+
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [
+        (lambda w, moments, k: (w * k.rect.exp(), moments), "`exp`"),
+        (lambda w, moments, k: (w * k.rectt, moments), "no coefficient 'rectt'.*'rect'"),
+        (lambda w, moments, k: (w, {}), "must return"),
+    ],
+)
+def test_a_fault_of_later_steps_is_named_when_the_optimizer_is_made(late, message):
+    class Late(RAdam):
+        update = staticmethod(lambda w, g, m, k: late(w, m, k) if k.rectified else (w - g, m))
+
+    for _ in range(2):
+        with pytest.raises(TypeError, match=f"In Late.update.*{message}"):
+            Late([torch.ones(3, requires_grad=True)])
+
+
+def test_bools_that_exclude_each_other_and_a_short_schedule_are_no_fault():
+    class Phases(lp.Elementwise):
+        @staticmethod
+        def coefficients(group, step):
+            return {"lr": (1.0, 2.0)[step - 1], "early": step == 1, "late": step > 1}
+
+        @staticmethod
+        def update(weight, grad, moments, k):
+            assert k.early != k.late
+            return weight - getattr(k, "gain", 1) * k.lr * grad, {}
+
+    opt = Phases([torch.zeros(1, requires_grad=True)], {}, backend="torch")
+    for _ in range(2):
+        step(opt, [torch.ones(1)])
+    assert weights(opt) == -3
+
+
+def test_a_coefficient_that_is_no_number_is_named():
+    class Tuple(Cautious):
+        coefficients = staticmethod(lambda group, step: {"betas": group["betas"]})
+
+    with pytest.raises(TypeError, match=r"coefficient 'betas' is \(0.9, 0.999\), not a number"):
+        Tuple([torch.ones(3, requires_grad=True)])
+
+
+def normalized(kind, of):
+    def update(w, g, moments, k):
+        v = moments["v"].lerp(g * g, 0.01)
+        m = moments["m"].lerp(of(g, v.sqrt() + 1e-8), 0.1)
+        return w - 0.01 * m, {"m": m, "v": v}
+
+    return defined(update, m=kind, v="squares")
+
+
+@pytest.mark.parametrize(
+    "of", [torch.div, lambda g, root: (g / root).clamp(-1, 1), lambda g, root: g.sign()]
+)
+def test_a_normalized_mean_is_not_stored_as_a_ratio(of):
+    def trained(kind, moment_dtype):
+        params = [torch.zeros(40, 130, requires_grad=True)]
+        opt = normalized(kind, of)(params, moment_dtype=moment_dtype, backend="torch")
+        for number in range(10):
+            step(opt, [randn([(40, 130)], number)[0] * torch.logspace(-4, 0, 130)])
+        return opt
+
+    for moment_dtype in ("int8", "int4"):
+        with pytest.raises(ValueError, match=r'\'m\' as "mean / v".*declare it as "mean"'):
+            trained("mean / v", moment_dtype)
+    exact = trained("mean / v", "fp32")
+    assert error(weights(trained("mean", "int8")), weights(exact)) < 0.03
+    exact.param_groups[0]["moment_dtype"] = "int8"
+    with pytest.raises(ValueError, match="normalized already"):
+        exact.step()
+
+
+def test_a_mean_that_is_clipped_by_its_root_is_still_a_ratio():
+    make = normalized("mean / v", lambda g, root: g.clamp(-3 * root, 3 * root))
+    opt = train(
+        make([torch.ones(40, 130, requires_grad=True)], moment_dtype="int8", backend="torch"), 1
+    )
+    assert "m_block_ratio" in opt.state_dict()["state"][0]
+
+
+def copies(opt):
+    return [p.detach().clone().requires_grad_() for p in params_of(opt)]
+
+
+@pytest.mark.parametrize(("moment_dtype", "allowed"), [("fp32", 1e-4), ("int8", 0.03)])
+@pytest.mark.parametrize("steps", [0, 4])
+def test_it_takes_over_from_a_torch_optimizer_with_the_same_keys(moment_dtype, allowed, steps):
+    stock = train(torch.optim.RAdam([t.requires_grad_() for t in randn(SHAPES)], lr=0.1), steps)
+    opt, start = RAdam(copies(stock), moment_dtype=moment_dtype, backend="torch"), weights(stock)
+    opt.load_state_dict(copy.deepcopy(stock.state_dict()))
+    train(opt, 4, first=5)
+    back = torch.optim.RAdam(copies(opt))
+    back.load_state_dict(lp.to_torch_state_dict(opt))
+    train(stock, 6, first=5)
+    assert error(weights(train(back, 2, first=9)) - start, weights(stock) - start) < allowed
+
+
+def test_a_state_without_a_count_is_past_its_first_step():
+    class Momentum(lp.Elementwise):
+        buffers: ClassVar = {"momentum_buffer": "mean"}
+        coefficients = staticmethod(lambda group, step: {"first": step == 1})
+
+        @staticmethod
+        def update(weight, grad, moments, k):
+            m = grad if k.first else 0.9 * moments["momentum_buffer"] + grad
+            return weight - m, {"momentum_buffer": m}
+
+    stock = train(torch.optim.SGD([torch.ones(3, requires_grad=True)], 1.0, 0.9), 2)
+    (opt := Momentum(copies(stock), {}, backend="torch")).load_state_dict(stock.state_dict())
+    torch.testing.assert_close(*(params_of(train(each, 2, first=3)) for each in (opt, stock)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"amsgrad": True}, "'max_exp_avg_sq'.*into Cautious"), ({"maximize": True}, "maximize")],
+)
+def test_a_torch_state_that_the_class_would_ignore_is_refused(options, message):
+    stock = train(torch.optim.AdamW([torch.ones(3, requires_grad=True)], **options), 1)
+    with pytest.raises(lp.CheckpointError, match=message):
+        Cautious(copies(stock)).load_state_dict(stock.state_dict())
