@@ -10,6 +10,7 @@ from .checkpoint.loading import load
 from .checkpoint.paddle import load_paddle, to_paddle_state_dict
 from .checkpoint.saving import save
 from .checkpoint.to_stock import to_torch_state_dict
+from .engine.average import ema_multi_avg_fn
 from .errors import CheckpointError
 from .optimizers.adafactor import Adafactor
 from .optimizers.adagrad import Adagrad
@@ -53,6 +54,7 @@ __all__ = [
     "__version__",
     "callbacks",
     "convert",
+    "ema_multi_avg_fn",
     "get_scale_value",
     "hf",
     "inspect",

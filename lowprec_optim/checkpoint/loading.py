@@ -9,10 +9,9 @@ import torch
 from .. import rules
 from ..errors import CheckpointError
 from ..files import PathLike
-from ..formats.base import compute_dtype
 from ..formats.options import Options
 from ..rules.base import Group
-from ..state import building
+from ..state import building, stock
 from ..state.store import Store, store_of
 from ..state.view import StateView
 from ..tensors import shards
@@ -79,7 +78,7 @@ def prepare(store: Store, checkpoint: Checkpoint) -> list[Write]:
         except ValueError as error:
             raise CheckpointError(f"The settings for {name!r} do not fit it: {error}") from None
         record = building.build(name, entry, param, algorithm, groups[index], to_step=False)
-        extras, dtype = building.extras_for(param, entry), compute_dtype(param.dtype)
+        extras, dtype = building.extras_for(param, entry), stock.dtype_for(param.dtype)
         loaded[param] = view = StateView.of(extras, algorithm, store.groups[index], dtype)
         commit(view.installing(record))
     loaded |= copy.deepcopy(checkpoint.extras)

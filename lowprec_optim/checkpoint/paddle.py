@@ -77,6 +77,8 @@ def _paddle_params(store: Store, model: nn.Module) -> list[_PaddleParam]:
         for param in group["params"]:
             if param not in named:
                 raise ValueError(f"{store.name(param)!r} is not in the model.")
+            if param.is_complex():
+                raise CheckpointError(f"{store.name(param)!r} is complex, unlike Paddle's state.")
             (module, role), shape = owners[param], tuple(param.shape)
             transposed = isinstance(module, nn.Linear) and role == "weight"
             if transposed:

@@ -31,13 +31,15 @@ def _state_of(entry: Entry, algorithm: Algorithm, group: Group, param: Tensor | 
     if not entry.moments:
         return extras_of(entry)
     state, first = stock.step_of(entry.step, algorithm), next(iter(entry.moments.values()))
-    dtype = compute_dtype(first.format.dtype if param is None else param.dtype)
+    dtype = (entry.complex_dtype or first.format.dtype) if param is None else param.dtype
+    # torch casts the state that it loads to the parameter's dtype, unless that is complex.
+    dtype = dtype if dtype.is_complex else compute_dtype(dtype)
     for key, buffers in buffers_by_stock_key(algorithm).items():
         if all(buffer.name in entry.moments for buffer in buffers):
             state[key] = stock.tensor_of(entry, buffers, group, dtype)
         elif not algorithm.whole and buffers[0].used(group, len(first.source.shape)):
             # It was switched on after the last step, and the stock class would not create it.
-            state[key] = torch.zeros_like(first.read().decode(dtype))
+            state[key] = torch.zeros_like(stock.decoded(first, dtype))
     state |= {algorithm.scalars[key]: s.read().clone() for key, s in entry.scalars.items()}
     return state | extras_of(entry)
 

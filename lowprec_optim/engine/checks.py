@@ -8,8 +8,13 @@ from torch import Tensor
 
 from ..formats.base import FLOATS
 from ..rules.base import Algorithm
-from ..tensors import memory, shards
+from ..tensors import complex_views, memory, shards
 from ..torch_private import is_fsdp1_flat, is_zero_tensor
+
+
+def unsupported_kind(param: Tensor) -> str | None:
+    """The kind of a parameter that no algorithm can step."""
+    return complex_views.obstacle(param) if param.dtype.to_real() in FLOATS else str(param.dtype)
 
 
 def check_param(
@@ -20,11 +25,15 @@ def check_param(
             f"{algorithm.name} needs each tensor whole, and does not support the flat sharded "
             "parameters of FSDP1. Use FSDP2: torch.distributed.fsdp.fully_shard."
         )
-    if param.dtype not in FLOATS:
-        kind = "complex" if param.is_complex() else param.dtype
+    if param.is_complex() and not algorithm.takes_complex:
+        raise error(
+            f"lowprec_optim's {algorithm.name} does not support complex parameters. Its Adam, "
+            "AdamW, SGD, RMSprop and Adagrad do."
+        )
+    if kind := unsupported_kind(param):
         raise error(
             f"lowprec_optim's {optimizer} does not support {kind} parameters, only fp32, bf16, "
-            "fp16 and fp64."
+            "fp16 and fp64, or plain complex tensors with such parts."
         )
 
 
@@ -37,7 +46,8 @@ def check_tensors(
             f"lowprec_optim's {algorithm.name} does not support sparse gradients or weights, as of "
             f"{name!r}. Its SGD and Adagrad take COO gradients, as does torch.optim.SparseAdam."
         )
-    if grad.shape != param.shape or grad.device != param.device or not grad.is_floating_point():
+    same_kind = grad.is_complex() if param.is_complex() else grad.is_floating_point()
+    if grad.shape != param.shape or grad.device != param.device or not same_kind:
         raise RuntimeError(
             f"A gradient ({list(grad.shape)}, {grad.dtype}, on {grad.device}) does not fit its "
             f"parameter ({list(param.shape)}, {param.dtype}, on {param.device})."

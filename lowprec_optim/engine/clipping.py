@@ -14,6 +14,7 @@ from torch import Tensor
 from ..formats.base import FLOATS
 from ..gradients.norms import local_norms
 from ..tensors import shards
+from ..tensors.complex_views import as_real
 from ..torch_private import is_fsdp1_flat
 
 _LAYOUTS = (torch.strided, torch.sparse_coo)
@@ -80,8 +81,9 @@ class Norms:
         for param in {id(param): param for param in params}.values():
             grad = param.grad
             # The step refuses any other gradient, and says why.
-            if grad is not None and grad.layout in _LAYOUTS and grad.dtype in FLOATS:
+            if grad is not None and grad.layout in _LAYOUTS and grad.dtype.to_real() in FLOATS:
                 part, groups = _local_part(param, grad)
+                part = as_real(part)
                 parts.setdefault(kind := (part.device, part.dtype, groups), []).append(part)
                 self._kinds.setdefault(kind, ([], []))[0].append(param)
         for kind, tensors in parts.items():

@@ -27,6 +27,7 @@ def _extent(key: str, tensor: Tensor) -> Extent:
 
 class ParamStep(NamedTuple):
     param: Tensor
+    """The tensor that steps, which is the real view of a complex parameter."""
     inputs: Mapping[str, Tensor]
     """This rank's shard of the gradient, and whatever else the rule reads."""
     state: Mapping[str, Tensor]

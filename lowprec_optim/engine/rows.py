@@ -77,8 +77,15 @@ class Row:
     __slots__ = ("cells", "count", "fingerprint", "is_sharded", "kind", "plan", "record", "written")
 
     def __init__(
-        self, step: ParamStep, grad: Tensor, record: Record, fresh: bool, runner: Runner
+        self,
+        step: ParamStep,
+        param: Tensor,
+        grad: Tensor,
+        record: Record,
+        fresh: bool,
+        runner: Runner,
     ) -> None:
+        """`param` and `grad` are the tensors as later steps will find them, complex or not."""
         self.record = record
         # Reading and writing a count through its address is many times as fast as through torch.
         self.count = ctypes.c_int64.from_address(record.count.data_ptr())
@@ -94,9 +101,9 @@ class Row:
         options, has_factor = layout_settings(step.group), GRAD_FACTOR in step.inputs
         fields = step.algorithm, options, step.layout, fresh, has_factor, key
         self.kind = _kinds.setdefault((id(step.group), *fields), Kind(step.group, *fields))
-        self.kind.ndims.add(step.param.ndim)
+        self.kind.ndims.add(param.ndim)
         self.is_sharded = shards.is_dtensor(step.param)
         self.written = tuple(record.per_element())
         """The state that autograd is told has changed."""
         state = [record.count, *(record.tensors[key] for key in step.layout.tensors)]
-        self.fingerprint = Fingerprint.of(step.param, state, grad)
+        self.fingerprint = Fingerprint.of(param, state, grad)

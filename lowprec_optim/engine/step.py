@@ -23,6 +23,7 @@ from ..state.keys import STAMP
 from ..state.stamp import TEMPLATE_BIT
 from ..state.store import Store
 from ..tensors import cuts, memory, shards
+from ..tensors.complex_views import as_real
 from ..torch_private import is_zero_tensor
 from ..transaction import Transaction, Work, Write
 from . import checks, sparse
@@ -120,10 +121,9 @@ class Step:
             record, fresh = store.build(param, group, entry), not entry.moments
         number = int(record.count) + 1
         rule = algorithm.rule(group, Progress(number, fresh, None, layout.resolutions))
-        own = param, self.inputs(index), record.tensors, group, algorithm, layout, number, rule
-        row = Row(
-            ParamStep(*own), stored_tensor_of(self._grads[index]), record, fresh, self._runner
-        )
+        tensors = as_real(param), self.inputs(index), record.tensors
+        step = ParamStep(*tensors, group, algorithm, layout, number, rule)
+        row = Row(step, param, stored_tensor_of(self._grads[index]), record, fresh, self._runner)
         is_installed = record is live and view is store.state.get(param)
         writes = [] if is_installed else store.installing(param, view, record)
         if record.stamp.is_template and (number > 1 or not fresh):
@@ -152,9 +152,10 @@ class Step:
             if is_zero_tensor(grad):
                 grad = torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
             packed = packed_sum_of(grad)
-            inputs = self._inputs[index] = dict(packed.tensors) if packed else {GRAD: grad}
+            inputs = self._inputs[index] = dict(packed.tensors) if packed else {GRAD: as_real(grad)}
             if self._factor is not None:
-                inputs[GRAD_FACTOR] = self._factor_on(grad.device, compute_dtype(param.dtype))
+                dtype = compute_dtype(param.dtype.to_real())
+                inputs[GRAD_FACTOR] = self._factor_on(grad.device, dtype)
         return self._inputs[index]
 
     def transaction(self, holder: Any, is_full_step: bool) -> Transaction:
@@ -187,7 +188,8 @@ class Step:
 
     def _param_step(self, index: int) -> ParamStep:
         row, rule = self.rows[index], self._rules[self._setting_of[index]]
-        tensors, kind = (self.params[index], self.inputs(index), row.record.tensors), row.kind
+        tensors = as_real(self.params[index]), self.inputs(index), row.record.tensors
+        kind = row.kind
         return ParamStep(
             *tensors, kind.group, kind.algorithm, kind.layout, self._numbers[index], rule
         )

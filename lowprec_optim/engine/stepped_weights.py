@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..tensors import memory, pieces, shards
+from ..tensors.complex_views import as_real
 from ..torch_private import after_backward, current_backward, version_of
 
 _SAMPLE = 64
@@ -16,7 +17,7 @@ _SAMPLE = 64
 
 def _sample(param: Tensor) -> Tensor:
     """The bits of a few elements, which show a write through `.data` that no version counts."""
-    (shard,) = pieces.in_memory_order([shards.local(param).detach()])
+    (shard,) = pieces.in_memory_order([as_real(shards.local(param).detach())])
     elements = shard.reshape(-1)[:: shard.numel() // _SAMPLE | 1]
     return elements.view(memory.INTEGERS[shard.element_size()])
 

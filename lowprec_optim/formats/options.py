@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..rules.base import Buffer, Group, Role
+from ..tensors.complex_views import as_real
 from . import block4, blocks, registry
 from .base import FLOATS, HALVES, Format, compute_dtype
 from .blockwise import fit_for_blocks
@@ -120,9 +121,9 @@ class Options(NamedTuple):
 
     def low_dtype(self, weight_dtype: torch.dtype) -> torch.dtype | None:
         """The dtype of the extra weight bits, if a weight of this dtype has any."""
-        if not self.extra_weight_bits or weight_dtype not in HALVES:
+        if not self.extra_weight_bits or weight_dtype.to_real() not in HALVES:
             return None
-        if weight_dtype == torch.float16:
+        if weight_dtype != torch.bfloat16:
             raise ValueError(
                 f"extra_weight_bits={self.extra_weight_bits} needs bf16 weights, not fp16. fp16 "
                 "lacks fp32's exponents, so extra bits cannot hold the master value of a weight "
@@ -138,7 +139,7 @@ def layout_settings(group: Group) -> tuple[object, ...]:
 
 def layout_of(buffers: tuple[Buffer, ...], group: Group, param: torch.Tensor) -> Layout:
     """The layout of some of a parameter's moments. The parameter's values are not read."""
-    options = Options.of(group).suited_to(group)
+    options, param = Options.of(group).suited_to(group), as_real(param)
     blocked = options.asks_for_blocks and not blocks.obstacle(param.shape, param)
     return _layout_of(buffers, options, param.dtype, blocked)
 

@@ -68,7 +68,7 @@ class GradientHooks:
     def refresh(self) -> None:
         """Follow the groups as they now are. Frozen parameters get a hook too, for later."""
         params = self._store.params() if self.active else ()
-        floats = (param for param in params if param.is_leaf and param.is_floating_point())
+        floats = (p for p in params if p.is_leaf and (p.is_floating_point() or p.is_complex()))
         self.params = {id(param): param for param in floats if not param.is_inference()}
         _remove(self._handles, keep=self.params)
         # The garbage collector cannot see through a hook, so it must not hold the parameters.

@@ -13,6 +13,7 @@ from ..formats.base import Extent
 from ..formats.blocks import BLOCK
 from ..formats.stored import Stored
 from ..tensors import shards, xla
+from ..tensors.complex_views import as_real
 from ..tensors.memory import INTEGERS
 
 Integers = NDArray[np.int64]
@@ -28,7 +29,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Grid":
-        shape = shards.local(tensor).shape
+        shape = shards.local(tensor := as_real(tensor)).shape
         if blocks.obstacle(tensor.shape, tensor):
             return cls(1, math.prod(shape))
         return cls(*blocks.rows(shape))
@@ -101,5 +102,5 @@ class Grid(NamedTuple):
 
 def take(tensor: Tensor, index: Tensor) -> Tensor:
     """Some elements of this rank's part, on the host."""
-    part = shards.local(tensor).detach()
+    part = as_real(shards.local(tensor).detach())
     return part.take(index.to(part.device)).cpu()

@@ -45,4 +45,5 @@ ALGORITHM = Algorithm(
     stock_step=Tensor,
     implied={"maximize": False},
     skips_idle_rows=lambda group: not group["weight_decay"],
+    takes_complex=True,
 )

@@ -88,4 +88,5 @@ ALGORITHM = Algorithm(
     markers=frozenset({"betas", "amsgrad"}),
     stock_step=Tensor,
     implied={"amsgrad": False, "maximize": False},
+    takes_complex=True,
 )

@@ -111,8 +111,13 @@ def rule_of(
         for key, value in coefficients(group, progress.step).items():
             if isinstance(value, bool):
                 flags[key] = value
-            else:
+                continue
+            try:
                 numbers[key] = float(value)
+            except (TypeError, ValueError):
+                raise TypeError(
+                    f"The coefficient {key!r} is {value!r:.80}, not a number."
+                ) from None
         return Rule(update, numbers or {"_": 0.0}, flags)
 
     return rule
@@ -149,6 +154,8 @@ class Algorithm:
     skips_idle_rows: Callable[[Group], bool] | None = None
     """Set if the algorithm takes sparse gradients. It tells whether, with a group's settings, the
     rows that have no gradient stay as they are."""
+    takes_complex: bool = False
+    """Whether it steps complex parameters, as torch's class does: each part on its own."""
     declaration: str | None = None
     """For a user's algorithm, its name and buffers as text. `declared` gives the form."""
 

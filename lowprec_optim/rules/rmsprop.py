@@ -64,4 +64,5 @@ ALGORITHM = Algorithm(
     rule=rule,
     markers=frozenset({"alpha", "centered"}),
     stock_step=Tensor,
+    takes_complex=True,
 )

@@ -34,4 +34,5 @@ ALGORITHM = Algorithm(
     markers=frozenset({"momentum", "dampening"}),
     restarts_silently=True,
     skips_idle_rows=lambda group: not (group["momentum"] or group["weight_decay"]),
+    takes_complex=True,
 )

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..tensors import shards
+from ..tensors.complex_views import as_real
 from ..transaction import commit
-from . import checks, variance
+from . import checks, stock, variance
 from .decoded import plain
 from .entry import Entry, Moment, Source
 from .store import Store
@@ -23,7 +24,8 @@ def moments(store: Store, param: Tensor) -> dict[str, Tensor]:
     if not (entry and entry.moments):
         entry = store.build(param, group, Entry(0)).entry(store.name(param))
     found = variance.with_weight(entry, 0.0).moments
-    return {name: moment.read().decode() for name, moment in found.items()}
+    dtype = torch.complex64 if param.is_complex() else torch.float32
+    return {name: stock.decoded(moment, dtype) for name, moment in found.items()}
 
 
 def set_moments(store: Store, param: Tensor, values: Mapping[str, Tensor]) -> None:
@@ -34,8 +36,9 @@ def set_moments(store: Store, param: Tensor, values: Mapping[str, Tensor]) -> No
         if name not in valid:
             raise ValueError(f"Invalid moment: {name!r}. This parameter has {list(valid)}.")
         value = torch.as_tensor(given)
-        if value.is_complex():
-            raise ValueError(f"{name} cannot be complex.")
+        if value.is_complex() != param.is_complex():
+            raise ValueError(f"{name} {'must' if param.is_complex() else 'cannot'} be complex.")
+        value = as_real(value)
         if valid[name].squared and shards.whole((value < 0).any()):
             raise ValueError(f"{name} is a mean of squares, and cannot be negative.")
         value = value if value.dtype == torch.float64 else value.float()

@@ -15,10 +15,11 @@ from ..formats.options import Options, layout_at_rest, layout_of
 from ..formats.stored import Stored
 from ..rules.base import Algorithm, Group, Role, largest_ratio
 from ..tensors import memory, pieces, shards, xla
+from ..tensors.complex_views import as_real
 from ..torch_private import is_fsdp1_flat, tree_map_only
 from . import checks, variance
 from .entry import Entry, Moment, Source, State
-from .keys import MEAN_SQUARE_WEIGHT, STAMP, flat_scale_key
+from .keys import COMPLEX, MEAN_SQUARE_WEIGHT, STAMP, flat_scale_key
 from .record import Record, new_count
 from .stamp import Stamp
 
@@ -43,7 +44,7 @@ def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
             "checkpoints would mix up the ranks' scales. Use FSDP2: "
             "torch.distributed.fsdp.fully_shard."
         )
-    part, shape = shards.local(param), tuple(param.shape)
+    part, shape = shards.local(param), tuple(as_real(param).shape)
     if not memory.addressable(part):
         _check_subclass(name, part)
     steps = zip(part.shape, part.stride(), strict=True)
@@ -53,8 +54,10 @@ def _check(name: str, entry: Entry, param: Tensor, layout: Layout) -> None:
     wanted += [(entry.low, shape)] if entry.low else []
     for source, expected in wanted + [(source, ()) for source in entry.scalars.values()]:
         if source.shape != expected:
+            has_parts = param.is_complex() or entry.complex_dtype
             raise CheckpointError(
                 f"{source.key!r} has the shape {list(source.shape)}, not {list(expected)}."
+                + " A complex tensor's two parts count as a last dimension." * bool(has_parts)
             )
     for key, moment in entry.moments.items():
         checks.stays_finite(flat_scale_key(name, key), moment)
@@ -161,6 +164,7 @@ def build(
     """A record with the entry's moments. With `to_step`, it also has all that the group needs."""
     options, needed = Options.of(group), algorithm.buffers_of(group, param.ndim)
     _check(name, entry, param, layout_of(needed, group, param))
+    is_complex, param = param.is_complex(), as_real(param)
     entry = _completed(entry, param, algorithm, group) if to_step else entry
     present = {*entry.moments, *(buffer.name for buffer in needed if to_step)}
     layout = layout_at_rest(tuple(b for b in algorithm.buffers if b.name in present), group, param)
@@ -180,6 +184,8 @@ def build(
     weight = entry.mean_square_weight if to_step else entry.weight_after_edits()
     if weight not in (0, 1):
         tensors[MEAN_SQUARE_WEIGHT] = torch.tensor(weight, dtype=torch.float64, device="cpu")
+    if is_complex:
+        tensors[COMPLEX] = torch.zeros((), dtype=param.dtype, device="cpu")
     digest, dtype = Stamp.digest(algorithm, layout), options.dtype(param.dtype)
     as_variance = bool(weight and variance.weight_for(layout.buffers))
     tensors[STAMP] = Stamp(digest, dtype, entry.is_template, as_variance).pack()

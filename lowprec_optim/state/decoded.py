@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..rules.base import Group
 from ..tensors import memory, shards
+from ..tensors.complex_views import as_real
 from ..torch_private import tree_map_only, version_of, wrapper_tensor
 from . import stock
 from .keys import buffers_by_stock_key
@@ -77,7 +78,7 @@ class Slot:
 
     def is_edited(self) -> bool:
         """A checksum also shows edits that no version counter sees, as through numpy."""
-        return self.copy is not None and memory.checksum(self.copy) != self._checksum
+        return self.copy is not None and memory.checksum(as_real(self.copy)) != self._checksum
 
     def decoded(self) -> Tensor:
         """The copy. Unless it has been edited, it follows changes to the stored tensors."""
@@ -86,7 +87,7 @@ class Slot:
             with torch.inference_mode(False), torch.no_grad():
                 entry = self.record.entry("state")
                 self.copy = stock.tensor_of(entry, self._buffers, self._group, self._dtype)
-            self._checksum = memory.checksum(self.copy)
+            self._checksum = memory.checksum(as_real(self.copy))
         self._versions = versions
         return self.copy
 

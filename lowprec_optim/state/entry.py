@@ -15,7 +15,8 @@ from ..formats.layout import LOW, Layout
 from ..formats.options import of_floats
 from ..formats.stored import Stored
 from ..rules.base import Buffer
-from .keys import MEAN_SQUARE_WEIGHT, STEP
+from ..tensors.complex_views import as_real
+from .keys import COMPLEX, MEAN_SQUARE_WEIGHT, STEP
 
 State = dict[str, Any]
 
@@ -51,6 +52,17 @@ class Source(NamedTuple):
     def number(cls, key: str, value: float, dtype: torch.dtype) -> "Source":
         return cls(key, (), dtype, partial(torch.tensor, value, dtype=dtype, device="cpu"))
 
+    def real(self) -> "Source":
+        """The source of this tensor's real view, if it is complex."""
+        if not self.dtype.is_complex:
+            return self
+        return self._replace(
+            shape=(*self.shape, 2),
+            dtype=self.dtype.to_real(),
+            read=lambda: as_real(self.read()),
+            borrowed=None if self.borrowed is None else as_real(self.borrowed),
+        )
+
 
 @dataclass
 class Moment:
@@ -69,8 +81,8 @@ class Moment:
 
     @classmethod
     def of_floats(cls, buffer: Buffer, source: Source, scale: float = 1.0) -> "Moment":
-        """A moment that is simply a floating-point tensor, as in other libraries."""
-        if source.dtype not in FLOATS:
+        """A moment that is simply a floating-point or complex tensor, as in other libraries."""
+        if (source := source.real()).dtype not in FLOATS:
             raise CheckpointError(
                 f"{source.key!r} is {source.dtype}, which no moment is stored in."
             )
@@ -103,6 +115,8 @@ class Entry:
     """A centered mean of squares is its stored value plus this times the square of the mean."""
     extras: dict[Any, Any] = field(default_factory=dict)
     """What wrappers keep in the state, with a `Source` for each tensor."""
+    complex_dtype: torch.dtype | None = None
+    """The parameter's dtype, if that is complex. The moments are then those of its real view."""
 
     @property
     def layout(self) -> Layout:
@@ -131,6 +145,8 @@ class Entry:
             sources[fmt.scale_key] = Source.number(fmt.scale_key, moment.scale, torch.float32)
         if weight := self.weight_after_edits():
             sources[MEAN_SQUARE_WEIGHT] = Source.number(MEAN_SQUARE_WEIGHT, weight, torch.float64)
+        if self.complex_dtype:
+            sources[COMPLEX] = Source.number(COMPLEX, 0, self.complex_dtype.to_real())
         return sources | ({LOW: self.low} if self.low else {}) | self.scalars
 
     def has_format(self, fmt: Format) -> bool:

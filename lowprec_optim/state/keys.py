@@ -7,6 +7,9 @@ from ..formats.options import possible_formats
 from ..rules.base import Algorithm, Buffer
 
 STEP, STAMP, MEAN_SQUARE_WEIGHT = "step", "_stamp", "_mean_share"
+COMPLEX = "_complex"
+"""Only a complex parameter has this key. Its 0-dim tensor has the dtype of the parameter's parts,
+so that a checkpoint can be turned into torch's without the model."""
 SCALE_SUFFIX = ".SCALE_VALUE"
 
 
@@ -15,7 +18,7 @@ def own_keys(algorithm: Algorithm) -> frozenset[str]:
     """Every key that our state of an algorithm can have."""
     formats = [fmt for each in possible_formats(algorithm.buffers).values() for fmt in each]
     keys = [key for fmt in formats for key in (*fmt.tensors, fmt.scale_key)]
-    return frozenset({STEP, STAMP, LOW, MEAN_SQUARE_WEIGHT, *keys, *algorithm.scalars})
+    return frozenset({STEP, STAMP, LOW, MEAN_SQUARE_WEIGHT, COMPLEX, *keys, *algorithm.scalars})
 
 
 @cache

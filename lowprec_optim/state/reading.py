@@ -17,7 +17,7 @@ from ..rules.base import Algorithm, Group, Role
 from ..tensors import memory, shards
 from . import checks, stock, variance
 from .entry import Entry, Moment, Source
-from .keys import MEAN_SQUARE_WEIGHT, STAMP, STEP, flat_key, own_keys, stock_keys
+from .keys import COMPLEX, MEAN_SQUARE_WEIGHT, STAMP, STEP, flat_key, own_keys, stock_keys
 from .stamp import Stamp
 
 
@@ -104,6 +104,8 @@ def read_unchecked(
     if is_stock:
         entry.moments = stock.moments_of(name, state, algorithm, group, ())
         entry.scalars = stock.scalars_of(name, state, algorithm.scalars)
+        dtypes = (state[b.stock_key].dtype for b in algorithm.buffers if b.stock_key in state)
+        entry.complex_dtype = next((dtype for dtype in dtypes if dtype.is_complex), None)
         return entry
     entry.moments = _read_moments(name, algorithm, state)
     if LOW in state:
@@ -116,6 +118,10 @@ def read_unchecked(
             name + MEAN_SQUARE_WEIGHT,
             _source(name + MEAN_SQUARE_WEIGHT, state[MEAN_SQUARE_WEIGHT]).read(),
         )
+    if COMPLEX in state:
+        if (parts := _source(name + COMPLEX, state[COMPLEX])).dtype not in FLOATS:
+            raise CheckpointError(f"{parts.key!r} is {parts.dtype}: it was cast on the way.")
+        entry.complex_dtype = parts.dtype.to_complex()
     if strays := state.keys() - {STAMP, MEAN_SQUARE_WEIGHT, *entry.contents()}:
         raise CheckpointError(
             f"{flat_key(name, min(strays))!r} belongs to no moment: its buffer is missing, "

@@ -11,9 +11,10 @@ from ..formats.base import Extent, Spec
 from ..formats.layout import LOW, Layout
 from ..rules.base import Algorithm, Group, Role
 from ..tensors import memory, pieces, shards, xla
+from ..tensors.complex_views import as_real
 from . import checks, reading, stock, variance
 from .entry import Entry, Moment, Source, State
-from .keys import MEAN_SQUARE_WEIGHT, STAMP, STEP, flat_key
+from .keys import COMPLEX, MEAN_SQUARE_WEIGHT, STAMP, STEP, flat_key
 from .stamp import Stamp
 
 
@@ -96,11 +97,14 @@ class Record:
         entry.scalars = stock.scalars_of(name, self.tensors, {k: k for k in self.algorithm.scalars})
         entry.is_template = self.stamp.is_template and entry.step <= 1
         entry.mean_square_weight = self.mean_square_weight
+        entry.complex_dtype = (
+            source(COMPLEX).dtype.to_complex() if COMPLEX in self.tensors else None
+        )
         return entry
 
     def can_step(self, layout: Layout, param: Tensor) -> bool:
         """Whether a kernel for this layout may write to the tensors through their addresses."""
-        weight = shards.local(param)
+        weight = shards.local(param := as_real(param))
 
         def fits(key: str, spec: Spec, shape: tuple[int, ...], like_weight: bool) -> bool:
             tensor, shard = self.tensors[key], shards.local(self.tensors[key])
@@ -138,7 +142,7 @@ class Record:
         """A copy on a device. The count, and what describes the tensors, stay on the CPU."""
 
         def copy(key: str, tensor: Tensor) -> Tensor:
-            where = tensor.device if key in (STAMP, MEAN_SQUARE_WEIGHT) else device
+            where = tensor.device if key in (STAMP, MEAN_SQUARE_WEIGHT, COMPLEX) else device
             return shards.wrap_like(xla.copyable(shards.local(tensor)).to(where, copy=True), tensor)
 
         tensors = {key: copy(key, torch.as_tensor(value)) for key, value in self.tensors.items()}

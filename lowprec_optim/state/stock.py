@@ -13,12 +13,24 @@ import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..formats.base import compute_dtype
 from ..rules.base import Algorithm, Buffer, Group
-from ..tensors import shards
+from ..tensors import complex_views, shards
 from ..torch_private import sparse_parts
 from . import checks, variance
 from .entry import Entry, Moment, Source, State
 from .keys import STEP, buffers_by_stock_key
+
+
+def dtype_for(weight_dtype: torch.dtype) -> torch.dtype:
+    """The dtype that a parameter's moments are decoded to."""
+    dtype = compute_dtype(weight_dtype.to_real())
+    return dtype.to_complex() if weight_dtype.is_complex else dtype
+
+
+def decoded(moment: Moment, dtype: torch.dtype) -> Tensor:
+    """A copy of a moment. A complex parameter's takes a complex dtype."""
+    return complex_views.as_dtype(moment.read().decode(dtype.to_real()), dtype)
 
 
 def tensor_of(
@@ -26,7 +38,7 @@ def tensor_of(
 ) -> Tensor:
     """A decoded copy of the buffers that share one key."""
     moments = variance.with_weight(entry, 0.0).moments
-    tensors = [moments[buffer.name].read().decode(dtype) for buffer in buffers]
+    tensors = [decoded(moments[buffer.name], dtype) for buffer in buffers]
     if stride := buffers[0].stock_stride:
         return shards.whole(tensors[0]).flatten()[:: stride(group)].contiguous()
     return torch.stack(tensors) if len(tensors) > 1 else tensors[0]
@@ -38,8 +50,8 @@ def meta_tensor_of(
     """What `tensor_of` would return, but with no values. `elements` is one stored buffer."""
     if stride := buffers[0].stock_stride:
         return torch.empty(-(-elements.numel() // stride(group)), dtype=dtype, device="meta")
-    shard = torch.empty(shards.local(elements).shape, dtype=dtype, device="meta")
-    one = shards.wrap_like(shard, elements)
+    shard = torch.empty(shards.local(elements).shape, dtype=dtype.to_real(), device="meta")
+    one = complex_views.as_dtype(shards.wrap_like(shard, elements), dtype)
     return torch.stack([one] * len(buffers)) if len(buffers) > 1 else one
 
 

@@ -10,12 +10,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..formats.base import compute_dtype
 from ..formats.options import layout_at_rest
 from ..rules.base import Algorithm, Group
 from ..tensors import memory, shards
 from ..transaction import Transaction, Write, commit
-from . import building
+from . import building, stock
 from .entry import Entry
 from .keys import STEP, stock_keys
 from .names import NameTracker
@@ -124,7 +123,7 @@ class Store:
 
     def view(self, param: Tensor, group: Group) -> StateView:
         """A parameter's state. If that is absent or a plain dict, the view is not installed."""
-        state, dtype = self.state.get(param, {}), compute_dtype(param.dtype)
+        state, dtype = self.state.get(param, {}), stock.dtype_for(param.dtype)
         return StateView.of(state, self.algorithm_of(group), group, dtype)
 
     def record(self, param: Tensor, group: Group) -> Record | None:

@@ -13,7 +13,9 @@ _address = Tensor.data_ptr
 
 
 def _describe(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
-    return tuple((type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg()) for t in tensors)
+    return tuple(
+        (type(t), t.dtype, t.device, t.shape, t.stride(), t.is_neg(), t.is_conj()) for t in tensors
+    )
 
 
 def _shardings(tensors: Sequence[Tensor]) -> list[tuple[type, object]]:
@@ -77,10 +79,12 @@ class Fingerprint:
 
     @classmethod
     def of(cls, weight: Tensor, state: Sequence[Tensor], grad: Tensor) -> "Fingerprint | None":
-        """None if some tensor has no address that a later step could compare."""
+        """None if some tensor has no address that a later step could compare, or if the kernel
+        reads a copy of the gradient because that is lazily conjugated.
+        """
         has_addresses = all(memory.has_address(shards.local(t)) for t in (weight, grad))
         alike = has_addresses and shards.same_sharding(grad, weight)
-        return cls(weight, state, grad) if alike else None
+        return cls(weight, state, grad) if alike and not shards.local(grad).is_conj() else None
 
     def grad_address(self, weight: Tensor, grad: Tensor) -> int | None:
         """The address of a new gradient, or None if anything else has changed.

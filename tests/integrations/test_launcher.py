@@ -164,6 +164,9 @@ def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path)
         sparse = torch.optim.SGD([p], momentum=0.9)
         p.grad = p.grad.to_sparse()
         sparse.step(), sparse.step()
+        fallen = torch.optim.SGD([q := torch.ones(9)], momentum=0.9)
+        q.grad, fallen.param_groups[0]["differentiable"] = torch.ones(9), True
+        fallen.step(), fallen.step()
         del opts, opt
     """
     (folder := tmp_path / "bin").mkdir()
@@ -173,7 +176,7 @@ def test_a_program_on_the_path_is_audited_and_no_optimizer_breaks_that(tmp_path)
     result = launch(tmp_path, "", *command, PATH=str(folder), TMPDIR=str(folder))
     assert (result.returncode, list(folder.glob("lowprec*"))) == (0, []), result.stderr
     audits = re.findall(r"Over (\d) steps? of (\w+)", result.stdout)
-    assert audits == [("5", "AdamW"), ("4", "RMSprop"), ("1", "SGD")]
+    assert audits == [("5", "AdamW"), ("4", "RMSprop"), ("2", "SGD"), ("1", "SGD")]
     assert re.findall(r"(\w+) is not audited", result.stderr) == ["SGD", "Hidden"]
 
 

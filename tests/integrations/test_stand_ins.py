@@ -52,16 +52,27 @@ def test_a_stand_in_is_our_class_with_torchs_arguments(name, warnings_of):
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD", "RMSprop", "Adagrad"])
-def test_complex_parameters_get_torchs_class_and_one_warning(name, warnings_of):
-    cls, stock = both(name)
+def test_complex_parameters_stay_ours(name, warnings_of):
+    opt, stock = (train(cls(params(torch.complex64), lr=0.01), 3) for cls in both(name))
+    assert_equal(opt, stock, tolerance=1e-4)
+    assert isinstance(opt, getattr(lp, name)) and not warnings_of()
+
+
+def test_sparse_weights_get_torchs_class_and_one_warning(warnings_of):
+    def sparse_step(opt):
+        step(opt, [torch.eye(3).to_sparse()])
+        return opt
+
+    cls, stock = both("SGD")
     train(cls(params()), 1)  # torch then wraps this class's `step`.
-    opts = [each([{"params": iter(params(torch.complex64))}]) for each in (cls, cls, stock)]
-    assert_equal(train(opts[0], 3), train(opts[2], 3))
+    weights = (torch.eye(3).to_sparse().requires_grad_() for _ in "abc")
+    opts = [each([{"params": iter([next(weights)])}]) for each in (cls, cls, stock)]
+    assert_equal(sparse_step(opts[0]), sparse_step(opts[2]))
     assert isinstance(opts[0], cls) and isinstance(opts[0], stock)
     assert opts[0].state_dict()["param_groups"] == opts[2].state_dict()["param_groups"]
     assert isinstance(type(opts[0])(params()), stock)
     (line,) = warnings_of()
-    assert f"torch.optim.{name} is not replaced, because of complex parameters" in line
+    assert "torch.optim.SGD is not replaced, because of sparse parameters" in line
 
 
 def test_torch_judges_an_argument_that_we_do_not_know():
@@ -107,30 +118,35 @@ def sparse_steps(opt, count, first=1):
 
 
 @pytest.mark.parametrize(("name", "options"), SPARSE)
-def test_sparse_gradients_step_and_resume_as_in_torch(name, options, warnings_of):
+def test_sparse_gradients_step_and_resume_as_in_torch(name, options, warnings_of, monkeypatch):
+    monkeypatch.setenv("LOWPREC_MOMENT_DTYPE", "fp32")
     opts = [cls(params(), lr=0.1, **options) for cls in both(name)]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(opt, 0.5) for opt in opts]
     for opt, scheduler in zip(opts, schedulers, strict=True):
         sparse_steps(opt, 2)
         scheduler.step()
         sparse_steps(opt, 1)
-    assert_equal(*opts)
-    resumed = stand_ins.OF_TORCH[name](
-        [p.detach().clone().requires_grad_() for p in params_of(opts[0])]
-    )
-    resumed.load_state_dict(copy.deepcopy(opts[0].state_dict()))
-    assert_equal(sparse_steps(resumed, 2, 4), sparse_steps(opts[1], 2, 4))
-    (line,) = warnings_of()
-    assert "sparse gradients" in line
+    assert_equal(*opts, tolerance=1e-6)
+    saved = [copy.deepcopy(opt.state_dict()) for opt in opts]
+    saved[1]["param_groups"][0]["lowprec_fallback"] = True  # As the launcher of 0.2 saved it.
+    sparse_steps(opts[1], 2, 4)
+    for state_dict in saved:
+        resumed = both(name)[0]([p.detach().clone().requires_grad_() for p in params_of(opts[0])])
+        resumed.load_state_dict(state_dict)
+        assert_equal(sparse_steps(resumed, 2, 4), opts[1], tolerance=1e-6)
+        assert isinstance(resumed, getattr(lp, name))
+    assert isinstance(opts[0], getattr(lp, name)) and not warnings_of()
 
 
 def test_a_script_that_asks_for_our_clipping_keeps_it():
-    opts = [cls(params(), lr=0.1, max_grad_norm=0.5) for cls in (stand_ins.SGD, lp.SGD)]
-    assert_equal(*(sparse_steps(opt, 2) for opt in opts))
+    opt = stand_ins.AdamW(params(), max_grad_norm=0.5)
+    with pytest.raises(ValueError, match="does not support capturable"):
+        opt.add_param_group({"params": params(), "capturable": True})
+    assert isinstance(opt, lp.AdamW)
 
 
 def test_lightning_wraps_an_optimizer_that_fell_back():
-    opt = stand_ins.AdamW(params(torch.complex64))
+    opt = stand_ins.AdamW(params(), differentiable=True)
     wrapper = LightningOptimizer(opt)
     assert (wrapper.optimizer, type(wrapper).step) == (opt, LightningOptimizer.step)
     assert isinstance(wrapper, torch.optim.AdamW) and not isinstance(wrapper, lp.AdamW)
@@ -146,9 +162,10 @@ def test_adagrad_shares_its_state(warnings_of):
 def test_a_later_fallback_keeps_the_state():
     opts = [train(cls(params(), lr=0.1), 5) for cls in both("AdamW")]
     for opt in opts:
-        opt.add_param_group({"params": iter(params(torch.complex64))})
+        opt.add_param_group({"params": iter(params()), "differentiable": True})
         train(opt, 3, first=6)
     assert_equal(*opts, tolerance=1e-3)
+    assert isinstance(opts[0], torch.optim.AdamW)
     assert [float(state["step"]) for state in opts[0].state.values()] == [8, 8, 3, 3]
 
 
@@ -170,7 +187,7 @@ def test_a_scripts_subclass_falls_back_too():
         return Halving
 
     classes = list(map(halving, both("AdamW")))
-    opts = [train(cls(params(torch.complex64)), 3) for cls in classes]
+    opts = [train(cls([{"params": params(), "differentiable": True}]), 3) for cls in classes]
     assert_equal(*opts)
     assert isinstance(opts[0], classes[0])
     assert isinstance(classes[0](params()), lp.AdamW)
@@ -190,9 +207,9 @@ def test_a_subclass_that_needs_torchs_internals_gets_them(warnings_of):
     assert "Centering's use of _init_group" in warnings_of()[0]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_whole_optimizers_are_pickled(dtype):
-    opt = train(stand_ins.AdamW(params(dtype)), 2)
+@pytest.mark.parametrize("falls_back", [False, True])
+def test_whole_optimizers_are_pickled(falls_back):
+    opt = train(stand_ins.AdamW([{"params": params(), "differentiable": falls_back}]), 2)
     twin = pickle.loads(pickle.dumps(opt))
     assert type(twin) is type(opt)
     assert_equal(train(twin, 2), train(opt, 2))

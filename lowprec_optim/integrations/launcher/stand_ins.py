@@ -14,18 +14,14 @@ import torch
 from torch import Tensor
 
 from ...checkpoint.to_stock import to_torch_state_dict
+from ...engine.checks import unsupported_kind
 from ...engine.stepper import stepper_of
-from ...formats.base import FLOATS
 from ...formats.options import OPTIONS
 from ...optimizers import adagrad, adam, muon, rmsprop, sgd
 from ...state.store import Store, is_ours
 from ...torch_private import INIT_GROUP, without_step_hooks
 from . import reporting
 from .options import LaunchOptions
-
-_SPARSE = "sparse gradients"
-_MARK = "lowprec_fallback"
-"""In the groups of an optimizer that met sparse gradients, so that it resumes without rounding."""
 
 
 def _bad_settings(group: dict[str, Any]) -> Iterator[str]:
@@ -36,10 +32,10 @@ def _obstacles(group: dict[str, Any]) -> Iterator[str]:
     yield from _bad_settings(group)
     for item in group.get("params", ()):
         param = item[1] if isinstance(item, tuple) else item
-        if isinstance(param, Tensor) and param.is_complex():
-            yield "complex parameters"
-        elif isinstance(param, Tensor) and param.requires_grad and param.dtype not in FLOATS:
-            yield f"{param.dtype} parameters"
+        if not (isinstance(param, Tensor) and param.requires_grad):
+            continue
+        if kind := unsupported_kind(param) if param.layout == torch.strided else "sparse":
+            yield f"{kind} parameters"
 
 
 def _needs_internals(cls: Any) -> str | None:
@@ -140,7 +136,7 @@ class StandIn:
         return loss
 
     def _before_update(self) -> None:
-        """Fall back if the gradients or the groups now call for it."""
+        """Fall back if the groups now call for it."""
 
     def __reduce_ex__(self, _: object) -> Any:
         state = self.__getstate__()
@@ -187,25 +183,7 @@ class OfTorch(StandIn):
         super().__setstate__(state)  # type: ignore[misc]
 
 
-class TakesSparse(OfTorch):
-    def _before_update(self) -> None:
-        super()._before_update()
-        grads = (param.grad for group in self.param_groups for param in group["params"])
-        if not self.origin and any(grad is not None and grad.is_sparse for grad in grads):
-            self._fall_back(_SPARSE)
-            for group in self.param_groups if self.origin else ():
-                group[_MARK] = True
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        values = (v for state in state_dict.get("state", {}).values() for v in state.values())
-        sparse = any(isinstance(value, Tensor) and value.is_sparse for value in values)
-        marked = any(_MARK in group for group in state_dict.get("param_groups", ()))
-        if not self.origin and (sparse or marked):
-            self._fall_back(_SPARSE)
-        super().load_state_dict(state_dict)  # type: ignore[misc]
-
-
-class Shareable(TakesSparse):
+class Shareable(OfTorch):
     def share_memory(self) -> None:
         if not self.origin:
             self._fall_back("share_memory()")
@@ -225,7 +203,7 @@ def stand_in(base: type[StandIn], stock: Any, ours: Any, signature_of: Any = Non
 
 Adam = stand_in(OfTorch, torch.optim.Adam, adam.Adam)
 AdamW = stand_in(Adam, torch.optim.AdamW, adam.AdamW)
-SGD = stand_in(TakesSparse, torch.optim.SGD, sgd.SGD)
+SGD = stand_in(OfTorch, torch.optim.SGD, sgd.SGD)
 RMSprop = stand_in(OfTorch, torch.optim.RMSprop, rmsprop.RMSprop)
 Adagrad = stand_in(Shareable, torch.optim.Adagrad, adagrad.Adagrad)
 Muon = stand_in(OfTorch, torch.optim.Muon, muon.Muon)

@@ -13,6 +13,7 @@ from ...formats.stored import Stored
 from ...rules.base import Algorithm, Buffer, Group
 from ...state.keys import STEP
 from ...tensors import shards
+from ...tensors.complex_views import as_real
 from .. import observing
 from ..grid import Grid
 from . import sampling
@@ -89,7 +90,7 @@ class Follower:
                     by_ndim[ndim] = auditable(algorithm, group, ndim)
                 if not by_ndim[ndim]:
                     continue
-                grad = grad if type(grad) is Tensor else shards.part_like(grad, param)
+                grad = as_real(grad if type(grad) is Tensor else shards.part_like(grad, param))
                 track, fresh = tracks.get(id(param)), not observing.has_state(optimizer, param)
                 form = by_ndim[ndim], param.shape, grad.device
                 if fresh or track is None or form != (track.buffers, track.shape, track.device):

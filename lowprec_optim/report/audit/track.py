@@ -17,6 +17,7 @@ from ...formats.stored import Stored
 from ...rules.base import Algorithm, Group, Progress, Role, Rule
 from ...state import variance
 from ...tensors import shards
+from ...tensors.complex_views import as_real
 from ..grid import Grid, take
 from .sampling import StratifiedSample
 
@@ -67,6 +68,7 @@ class Track:
         self.rule_inputs = rule_inputs
         """The inputs of the last step's rule."""
         self.buffers = rule_inputs.algorithm.buffers_of(rule_inputs.group, param.ndim)
+        param = as_real(param)
         group = {**rule_inputs.group, "extra_weight_bits": None}
         groups = {name: {**group, "moment_dtype": name} for name in CANDIDATES}
         groups[EXACT] = {"moment_dtype": EXACT}

@@ -22,6 +22,8 @@ def _implied_dtype(entry: Entry, group: Group) -> torch.dtype | None:
     """The weight's dtype, if its saved state shows it."""
     if entry.low:
         return torch.bfloat16
+    if entry.complex_dtype:
+        return entry.complex_dtype.to_real()
     dtypes = [moment.format.dtype for moment in entry.moments.values()]
     own = dtypes and dtypes[0] in FLOATS and not Options.of(group).moment_dtype
     return dtypes[0] if own else None
@@ -61,7 +63,7 @@ class Memory:
     def add_state(
         self, entry: Entry, algorithm: Algorithm, group: Group, param: Tensor | None
     ) -> None:
-        dtype = _implied_dtype(entry, group) if param is None else param.dtype
+        dtype = _implied_dtype(entry, group) if param is None else param.dtype.to_real()
         if algorithm.name in _IN_FP32:
             dtype = compute_dtype(dtype or torch.float32)
         self.guessed |= dtype is None
