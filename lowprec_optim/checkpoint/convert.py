@@ -25,11 +25,16 @@ from ..state import checks, variance
 from ..state.entry import Entry, Moment, Source
 from ..state.keys import STAMP
 from ..state.stamp import Stamp
-from . import file, sources, to_stock
+from . import file, sources, to_bitsandbytes, to_stock
 from . import state_dict as state_dicts
 from .contents import Checkpoint
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin")
+LIBRARIES: dict[str, Callable[[Checkpoint], dict[str, Any]]] = {
+    "torch": to_stock.state_dict_of,
+    "bitsandbytes": to_bitsandbytes.state_dict_of,
+}
+"""The other libraries that a checkpoint can go to, each with what makes its state dict."""
 
 
 def convert(
@@ -47,25 +52,27 @@ def convert(
             one of our optimizers or of the class that it replaces.
         destination: A safetensors file for `lp.load`; or, if the name ends in .pt, .pth or .bin,
             a file for `torch.load` and `load_state_dict`.
-        to: "int4", "int8", "fp16", "bf16" or "fp32"; or "torch" for the state dict of the class
-            that ours replaces, which is always written by `torch.save`.
+        to: "int4", "int8", "fp16", "bf16" or "fp32"; "torch" for the state dict of the class
+            that ours replaces; or "bitsandbytes" for that of its 8-bit Adam, AdamW or Lion. The
+            last two are always written by `torch.save`.
         force: Replace `destination` if it exists.
         progress: Called as the work advances with the fraction that is done, from 0 to 1.
     """
     target = _parse_target(to)
-    if target == "torch" and Path(destination).suffix.lower() == ".safetensors":
+    if target in LIBRARIES and Path(destination).suffix.lower() == ".safetensors":
         raise ValueError(
-            f"torch's state dict is not a safetensors file: end {os.fspath(destination)!r} in .pt."
+            f"A state dict for {target} is not a safetensors file: end "
+            f"{os.fspath(destination)!r} in .pt."
         )
     opened = sources.open_source(source)
-    if target == "torch":
-        _check_extra_bits_survive(opened, destination)
+    if target in LIBRARIES:
+        _check_extra_bits_survive(opened, destination, target)
     check_destination(destination, opened, force)
     for key, moment in opened.checkpoint.moments_by_scale_key().items():
         checks.stays_finite(key, moment)
     checkpoint, meter = opened.checkpoint, _Meter(progress)
-    if target == "torch":
-        _write_stock(meter.watching(checkpoint, 0.0, 1.0), destination)
+    if target in LIBRARIES:
+        _write_for(target, meter.watching(checkpoint, 0.0, 1.0), destination)
     else:
         options = Options(target)
         # A scale for the whole tensor takes a pass of its own, before the pass that writes.
@@ -76,20 +83,20 @@ def convert(
 
 
 def _parse_target(to: object) -> str:
-    if isinstance(to, str) and to.strip().lower() == "torch":
-        return "torch"
+    if isinstance(to, str) and to.strip().lower() in LIBRARIES:
+        return to.strip().lower()
     try:
         return str(parse_option("moment_dtype", "" if to is None else to))
     except ValueError:
-        raise ValueError(f"Invalid to: {to!r}. Choose {registry.listed('torch')}.") from None
+        raise ValueError(f"Invalid to: {to!r}. Choose {registry.listed(*LIBRARIES)}.") from None
 
 
-def _check_extra_bits_survive(opened: sources.Opened, destination: PathLike) -> None:
+def _check_extra_bits_survive(opened: sources.Opened, destination: PathLike, library: str) -> None:
     in_place = opened.path and os.path.exists(destination) and opened.path.samefile(destination)
     if in_place and any(entry.low for _, entry in opened.checkpoint.items()):
         raise ValueError(
-            f"{os.fspath(destination)!r} holds extra weight bits, which torch's optimizers have no "
-            "place for, so converting it in place would destroy them. Write another file."
+            f"{os.fspath(destination)!r} holds extra weight bits, for which {library} has no "
+            "place, so converting it in place would destroy them. Write another file."
         )
 
 
@@ -217,14 +224,15 @@ def _state_dict(checkpoint: Checkpoint) -> dict[str, Any]:
     return state_dicts.assemble(checkpoint.groups, checkpoint.algorithms, states, checkpoint.extras)
 
 
-def _write_stock(checkpoint: Checkpoint, path: PathLike) -> None:
+def _write_for(library: str, checkpoint: Checkpoint, path: PathLike) -> None:
+    state_dict = LIBRARIES[library](checkpoint)
     if any(entry.low for _, entry in checkpoint.items()):
         warnings.warn(
-            "torch's optimizers have no extra weight bits, so they are left out. To keep them, "
+            f"{library} has no place for extra weight bits, so they are left out. To keep them, "
             "save lp.master_weights(optimizer, model).",
             stacklevel=3,
         )
-    _torch_save(to_stock.state_dict_of(checkpoint), path)
+    _torch_save(state_dict, path)
 
 
 def _torch_save(state_dict: Mapping[str, Any], path: PathLike) -> None:

@@ -4,7 +4,7 @@ import argparse
 import os
 from typing import Any
 
-from ..checkpoint.convert import convert
+from ..checkpoint.convert import LIBRARIES, convert
 from ..formats import registry
 from ..report import words
 from ..terminal import printable
@@ -22,8 +22,8 @@ def add_to(subparsers: Any) -> None:
         "--to",
         required=True,
         type=lambda text: registry.canonical(text.lower()) or text.lower(),
-        choices=(*registry.MOMENT_DTYPES, "torch"),
-        help="the moments' dtype, or 'torch' for the state dict of torch's own optimizer",
+        choices=(*registry.MOMENT_DTYPES, *LIBRARIES),
+        help="the moments' dtype, or the library whose own optimizer is to resume the run",
     )
     parser.add_argument("--force", action="store_true", help="replace DST if it exists")
     parser.set_defaults(handler=run)

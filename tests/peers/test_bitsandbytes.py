@@ -53,36 +53,52 @@ def test_its_other_8_bit_optimizers_are_refused_by_name(name):
         lp.inspect(other(name, "8bit", (64, 64)))
 
 
+def trained(folder, optim, resume=None, **ours):
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=64, n_positions=16, n_embd=64, n_layer=1, n_head=2)
+    args = TrainingArguments(
+        folder,
+        max_steps=5,
+        save_steps=4,
+        learning_rate=1e-2,
+        weight_decay=0.1,
+        optim=optim,
+        use_cpu=True,
+    )
+    trainer = Trainer(
+        GPT2LMHeadModel(config),
+        args,
+        train_dataset=[{"input_ids": r, "labels": r} for r in torch.randint(64, (48, 16))],
+    )
+    if ours:
+        lp.hf.enable(trainer, **ours)
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    return trainer
+
+
+def error_of_the_last_step(resumed, whole, checkpoint):
+    start = flat(GPT2LMHeadModel.from_pretrained(checkpoint).parameters())
+    return error(*(flat(each.model.parameters()) - start for each in (resumed, whole)))
+
+
 @pytest.mark.parametrize(("moment_dtype", "limit"), [("fp32", 1e-4), ("int8", 0.02), (None, 0.02)])
 def test_trainer_resumes_a_checkpoint_of_adamw_bnb_8bit(tmp_path, moment_dtype, limit):
-    def trained(folder, ours=False, resume=None):
-        torch.manual_seed(0)
-        config = GPT2Config(vocab_size=64, n_positions=16, n_embd=64, n_layer=1, n_head=2)
-        args = TrainingArguments(
-            tmp_path / folder,
-            max_steps=5,
-            save_steps=4,
-            learning_rate=1e-2,
-            weight_decay=0.1,
-            optim="adamw_torch" if ours else "adamw_bnb_8bit",
-            use_cpu=True,
-        )
-        trainer = Trainer(
-            GPT2LMHeadModel(config),
-            args,
-            train_dataset=[{"input_ids": r, "labels": r} for r in torch.randint(64, (48, 16))],
-            optimizer_cls_and_kwargs=lp.hf.optimizer(args, moment_dtype=moment_dtype)
-            if ours
-            else None,
-        )
-        trainer.train(resume_from_checkpoint=resume)
-        return trainer
-
-    theirs, checkpoint = trained("theirs"), tmp_path / "theirs" / "checkpoint-4"
-    ours = trained("ours", True, str(checkpoint))
-    start = flat(GPT2LMHeadModel.from_pretrained(checkpoint).parameters())
-    moved, expected = (flat(each.model.parameters()) - start for each in (ours, theirs))
-    assert error(moved, expected) < limit
+    theirs, checkpoint = trained(tmp_path, "adamw_bnb_8bit"), tmp_path / "checkpoint-4"
+    ours = trained(tmp_path / "ours", "adamw_torch", checkpoint, moment_dtype=moment_dtype)
+    assert error_of_the_last_step(ours, theirs, checkpoint) < limit
     dtypes = {row["dtype"] for row in lp.inspect(ours.optimizer).to_records()}
     assert dtypes == ({"fp32"} if moment_dtype == "fp32" else {"int8", "fp16"})
     assert "AdamW at step 4" in str(lp.inspect(checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("optim", "limit"), [("adamw_bnb_8bit", 0.03), ("paged_adamw_8bit", 0.03), ("lion_8bit", 0.15)]
+)
+def test_trainer_goes_back_to_bitsandbytes(tmp_path, optim, limit):
+    ours, checkpoint = trained(tmp_path, optim, moment_dtype="int8"), tmp_path / "checkpoint-4"
+    lp.convert(checkpoint, checkpoint / "optimizer.pt", "bitsandbytes", force=True)
+    theirs = trained(tmp_path / "theirs", optim, checkpoint)
+    assert error_of_the_last_step(theirs, ours, checkpoint) < limit
+    states = theirs.optimizer.optimizer.state.items()
+    found = {(p.numel() >= 4096, state["state1"].dtype, state["step"]) for p, state in states}
+    assert found == {(True, torch.uint8, 5), (False, torch.float32, 5)}

@@ -21,7 +21,8 @@ from . import codebook
 
 _NESTED = "__bnb_optimizer_quant_state__"
 """Newer versions put all tensors under this key, to hide them from FSDP."""
-_BLOCKS = (256, 2048)
+BLOCK = 256
+_BLOCKS = (BLOCK, 2048)
 """The block size of today's versions, and of older ones."""
 _OF_ADEMAMIX = ("alpha", "t_alpha", "t_beta3")
 """Settings that Adam's groups have too, and ignore."""
@@ -114,7 +115,26 @@ def _in_rows(maxima: Source, of_squares: Source) -> Source:
     return maxima._replace(read=read)
 
 
-def _moment(name: str, state: dict[str, Any], number: int) -> Source:
+def codebook_of(
+    name: str, state: dict[str, Any], number: int, shape: Sequence[int]
+) -> tuple[Source, Source, int]:
+    """Take the table and the block maxima for some codes out of a state, with the block size."""
+    table, maxima = (_take(name, state, f"{key}{number}") for key in ("qmap", "absmax"))
+    # AdEMAMix stacks two moments, each with blocks of its own.
+    stack = shape[:1] if len(maxima.shape) == 2 else ()
+    for block in _BLOCKS:
+        numel = math.prod(shape[len(stack) :])
+        if maxima.shape == (*stack, -(-numel // block)):
+            if stack == (2,) and numel % block:
+                maxima = _in_rows(maxima, _take(name, dict(state), "absmax2"))
+            return table, maxima, block
+    raise CheckpointError(
+        f"{maxima.key!r} has the shape {list(maxima.shape)}, which fits no block size."
+    )
+
+
+def moment(name: str, state: dict[str, Any], number: int) -> Source:
+    """Take `state1` or `state2` out of a state."""
     given = state.get(f"state{number}")
     stored = _take(name, state, f"state{number}")
     if isinstance(given, Tensor) and not given.is_contiguous():
@@ -127,18 +147,7 @@ def _moment(name: str, state: dict[str, Any], number: int) -> Source:
         if f"absmax{number}" in state:
             raise CheckpointError(f"{stored.key!r} is {stored.dtype}: it was cast on the way.")
         return stored
-    table, maxima = (_take(name, state, f"{key}{number}") for key in ("qmap", "absmax"))
-    # AdEMAMix stacks two moments, each with blocks of its own.
-    stack = stored.shape[:1] if len(maxima.shape) == 2 else ()
-    for block in _BLOCKS:
-        numel = math.prod(stored.shape[len(stack) :])
-        if maxima.shape == (*stack, -(-numel // block)):
-            if stack == (2,) and numel % block:
-                maxima = _in_rows(maxima, _take(name, dict(state), "absmax2"))
-            return codebook.decoded(stored, table, maxima, block)
-    raise CheckpointError(
-        f"{maxima.key!r} has the shape {list(maxima.shape)}, which fits no block size."
-    )
+    return codebook.decoded(stored, *codebook_of(name, state, number, stored.shape))
 
 
 def stock_state(name: str, state: Mapping[str, Any], algorithm: Algorithm) -> dict[str, Any]:
@@ -151,4 +160,4 @@ def stock_state(name: str, state: Mapping[str, Any], algorithm: Algorithm) -> di
             stacklevel=2,
         )
     keys = dict.fromkeys(b.stock_key for b in algorithm.buffers if b.name != "moment2_max")
-    return {key: _moment(name, rest, number) for number, key in enumerate(keys, 1)} | rest
+    return {key: moment(name, rest, number) for number, key in enumerate(keys, 1)} | rest

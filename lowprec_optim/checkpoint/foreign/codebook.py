@@ -49,3 +49,18 @@ def decoded(codes: Source, table: Source | None, maxima: Source, block: int) -> 
 
     held = sum(source.nbytes for source in filter(None, (codes, table, maxima)))
     return Source(codes.key, codes.shape, torch.float32, read, encoded_bytes=held)
+
+
+def encoded(moment: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The nearest codes of a finite moment in an ascending table, and its blocks' maxima.
+
+    Only a zero gets the code of zero: Adam divides by one moment, and Lion takes the other's sign.
+    """
+    midpoints, least = (table[:-1] + table[1:]) / 2, table[table > 0].min()
+    codes, maxima = [], []
+    for piece in moment.flatten().split(_PIECE // block * block):
+        rows = torch.nn.functional.pad(piece, (0, -len(piece) % block)).view(-1, block)
+        maxima.append(rows.abs().amax(dim=1))
+        fractions = (rows.abs() / maxima[-1][:, None]).nan_to_num().maximum(least) * rows.sign()
+        codes.append(torch.bucketize(fractions, midpoints).flatten()[: len(piece)].byte())
+    return torch.cat(codes).view(moment.shape), torch.cat(maxima)
