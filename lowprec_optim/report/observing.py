@@ -104,8 +104,12 @@ def moments(
     items = optimizer.state.get(param, {}).items()
     state = {key: t for key, t in items if type(shards.local(t)) in shards.PLAIN}
     stock_moments = stock.moments_of("", state, algorithm, group, tuple(param.shape)).values()
-    read = (moment.read() for moment in stock_moments)
-    return [each._replace(tensors={**each.tensors, each.format.scale_key: _ONE}) for each in read]
+    return [unscaled(moment.read()) for moment in stock_moments]
+
+
+def unscaled(moment: Stored) -> Stored:
+    """Another library's moment, with a scale of 1 among its tensors."""
+    return moment._replace(tensors={**moment.tensors, moment.format.scale_key: _ONE})
 
 
 def mean_square_weight(optimizer: torch.optim.Optimizer, param: Tensor) -> float:

@@ -182,3 +182,19 @@ def test_every_rank_gets_the_audit_and_the_spikes_of_the_whole_tensors(cls):
     assert_same_on_all_ranks(torch.tensor(list(sharded.values())))
     with pytest.raises(TypeError, match=r"\.optim"):
         lp.History(ZeroRedundancyOptimizer(plain_model().parameters(), cls))
+
+
+@pytest.mark.parametrize(("cls", "options"), [(lp.Muon, {}), (lp.Adafactor, {"beta1": 0.9})])
+@on_ranks(2)
+def test_every_rank_audits_whole_matrices_as_one_process_does(cls, options):
+    shapes, found = [(65, 128), (1, 9)], []
+    for place in (torch.clone, lambda t: distribute_tensor(t, mesh(), [Shard(0)])):
+        opt = cls([place(t).requires_grad_() for t in randn(shapes)], backend="torch", **options)
+        step(opt, randn(shapes, 1))
+        audit = lp.Audit(opt)
+        for number in range(2, 6):
+            step(opt, randn(shapes, number))
+        found.append(torch.tensor([row["error"] for row in audit.to_records()]))
+    assert len(found[0]) == 8 and found[0][0] > 0
+    torch.testing.assert_close(found[1][:4], found[0][:4], rtol=0.1, atol=0)
+    assert_same_on_all_ranks(found[1])

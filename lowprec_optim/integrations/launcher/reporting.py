@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ...report import observing, words
-from ...report.audit import Audit
+from ...report import words
+from ...report.audit import Audit, reader_of
 from ...state.store import is_ours, store_of, unwrap
 from ...tensors import shards
 from ...terminal import say
@@ -93,7 +93,7 @@ class _ProcessLog:
 
     def _audit(self, optimizer: Any) -> None:
         try:
-            observing.check_state(optimizer, "Audit", stepped=True)
+            reader_of(optimizer).check_state(optimizer, "Audit", stepped=True)
             self.audits[weakref.ref(optimizer)] = _name(optimizer), Audit(optimizer)
         except (TypeError, ValueError) as error:
             self.warn(f"{_name(optimizer)} is not audited: {error}")
@@ -159,6 +159,10 @@ def start() -> None:
 
 def made(optimizer: Any) -> None:
     _current().idle[_name(optimizer)] += 1
+
+
+def warn(message: str) -> None:
+    _current().warn(message)
 
 
 def fell_back(optimizer: Any, reason: str) -> None:

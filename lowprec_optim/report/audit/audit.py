@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ...engine.stepper import Observation
+from ...rules.base import Group
+from ...state.store import unwrap
 from ...torch_private import disable_dynamo
-from .. import extras, observing
-from . import following, results, verdict
-from .following import Follower
+from .. import bitsandbytes, extras, observing
+from . import results, verdict, whole
+from .following import Follower, reader_of
 from .results import COLUMNS, MAX_ERROR, Result
 from .track import RuleInputs
 from .verdict import Verdict
@@ -26,20 +28,25 @@ if TYPE_CHECKING:
 class Audit:
     """Measures how far each `moment_dtype` would move each tensor's update, on your own run.
 
-    It follows a small sample of each tensor, exactly and in each format. Training stays the same
-    to the bit. Print it, or show it in a notebook. If parameters are sharded, every rank needs
-    one, and any rank can read its own.
+    It follows a small sample of each tensor, exactly and in each format; for Muon and Adafactor, a
+    few whole tensors. Training stays the same to the bit. Print it, or show it in a notebook. If
+    parameters are sharded, every rank needs one, and any rank can read its own.
 
     Args:
-        optimizer: Ours or the class that it replaces, wrapped or not, at any point of a run.
+        optimizer: Ours, the class that it replaces or bitsandbytes', wrapped or not, at any point
+            of a run. For bitsandbytes it also measures the error that the run has now.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        inner = observing.followed(optimizer, "Audit")
+        self._reader = reader_of(inner := unwrap(optimizer))
+        if self._reader is observing:
+            observing.followed(optimizer, "Audit")
+        else:
+            self._reader.check_state(inner, "Audit", stepped=False)
         self._name = type(inner).__name__
         # Weak, so that dropping the optimizer frees its state. The results stay.
         self._optimizer, self._follower = weakref.ref(inner), Follower()
-        self._groups, self._algorithms = inner.param_groups, observing.algorithms(inner)
+        self._groups, self._algorithms = inner.param_groups, self._reader.algorithms(inner)
         self._names = observing.name_tracker_of(inner)
         self._check(inner)
         self._checked = False
@@ -51,22 +58,23 @@ class Audit:
         ]
 
     def _check(self, optimizer: torch.optim.Optimizer) -> None:
-        if all(algorithm.whole for algorithm in self._algorithms):
-            raise TypeError(
-                f"Audit cannot follow {self._name}: each element's update depends on the whole "
-                "tensor, which no sample can show."
-            )
         buffers = []
         for algorithm, given in zip(self._algorithms, self._groups, strict=True):
-            group = observing.settings_of(algorithm, given)
+            group = self._reader.settings_of(algorithm, given)
             try:
                 with suppress(RuntimeError):  # Schedule-Free has no rule until train() is called.
                     RuleInputs(algorithm, group, step=1, fresh=True).rule()
-                buffers += [following.auditable(algorithm, group, p.ndim) for p in group["params"]]
+                buffers += [algorithm.buffers_of(group, p.ndim) for p in group["params"]]
             except KeyError:
                 raise observing.unreadable(optimizer, "Audit") from None
         if not any(buffers):
             raise ValueError(f"There is nothing to audit: this {self._name} keeps no moments.")
+        params = (param for group in self._groups for param in group["params"])
+        if all(a.whole for a in self._algorithms) and min(map(torch.numel, params)) > whole.BUDGET:
+            raise ValueError(
+                f"Audit follows whole tensors of {self._name}, and each of these has more than "
+                f"{whole.BUDGET:,} elements."
+            )
 
     def close(self) -> None:
         """Stop following. The results stay."""
@@ -89,10 +97,10 @@ class Audit:
     @disable_dynamo
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._checked:
-            observing.check_state(optimizer, "Audit", stepped=True)
+            self._reader.check_state(optimizer, "Audit", stepped=True)
         self._groups, self._checked = optimizer.param_groups, True
         if len(self._groups) != len(self._algorithms):
-            self._algorithms = observing.algorithms(optimizer)
+            self._algorithms = self._reader.algorithms(optimizer)
         with torch.no_grad():
             self._follower.advance(optimizer)
 
@@ -105,7 +113,8 @@ class Audit:
         return results.of((name, tracks[id(p)]) for name, p in named if id(p) in tracks)
 
     def to_records(self) -> list[dict[str, Any]]:
-        """A dict for each tensor that has moved and each candidate format.
+        """A dict for each tensor that has moved and each format, "bitsandbytes" among them if the
+        optimizer is that library's.
 
         It has `param`, `moment_dtype`, `error`, `bytes`, the `steps` that were seen, and whether
         those were enough for the error to have `settled`.
@@ -142,7 +151,10 @@ class Audit:
                 choice = result.choice(max_error) if result else group.get("moment_dtype")
                 item = (name, param) if "param_names" in group else param
                 by_format.setdefault(choice, []).append(item)
-            own = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            settings: Group = group
+            if self._reader is bitsandbytes:
+                settings = bitsandbytes.settings_of(self._algorithms[0], group)
+            own = {k: v for k, v in settings.items() if k not in ("params", "param_names")}
             groups += [
                 copy.deepcopy(own) | {"params": params, "moment_dtype": choice}
                 for choice, params in by_format.items()
@@ -163,13 +175,16 @@ class Audit:
 
     def _verdict(self) -> Verdict:
         found, left_out = self._results(), Counter[str]()
+        sampled: dict[str, list[str]] = {}
         for algorithm, group in zip(self._algorithms, self._groups, strict=False):
             for param in group["params"]:
-                if algorithm.whole:
-                    left_out[f"of {algorithm.name}, which updates each as a whole"] += 1
+                if algorithm.whole and id(param) in found:
+                    sampled.setdefault(algorithm.name, []).append(found[id(param)].param)
                 elif found and id(param) not in found and param.requires_grad:
-                    left_out["with no moments or no update so far"] += 1
-        return Verdict(self._name, list(found.values()), left_out)
+                    passed_over = algorithm.whole and id(param) not in self._follower.wholes
+                    why = f"of {algorithm.name} outside the sample"
+                    left_out[why if passed_over else "with no moments or no update so far"] += 1
+        return Verdict(self._name, list(found.values()), left_out, sampled)
 
     def __repr__(self) -> str:
         return self._verdict().as_text()

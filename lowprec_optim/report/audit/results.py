@@ -9,7 +9,7 @@ import torch
 
 from ...rules.base import Role
 from .cohort import apply
-from .track import CANDIDATES, EXACT, Track
+from .track import CANDIDATES, EXACT, Tally
 
 COLUMNS = ("param", "moment_dtype", "error", "bytes", "steps", "settled")
 MAX_ERROR = 0.1
@@ -22,20 +22,20 @@ _UNENDING = 1000
 class Result(NamedTuple):
     param: str
     errors: dict[str, float]
-    """For each candidate, the smallest first."""
+    """For each candidate, the smallest first, and then for any `PRESENT`."""
     bytes: dict[str, int]
-    """For each candidate, and for `EXACT`."""
+    """For the same, and for `EXACT`."""
     steps: int
     memory: int
     """The steps that its moments remember, over which an error builds up."""
 
     @property
     def worst_fine_error(self) -> float:
-        """The largest error of any format but the coarse one."""
-        return max(error for name, error in self.errors.items() if name != _COARSE)
+        """The largest error of any candidate but the coarse one."""
+        return max(self.errors[name] for name in CANDIDATES if name != _COARSE)
 
     def choice(self, max_error: float) -> str:
-        fitting = [name for name, error in self.errors.items() if error <= max_error] + [EXACT]
+        fitting = [name for name in CANDIDATES if self.errors[name] <= max_error] + [EXACT]
         # The first steps show only a fraction of the coarse format's error.
         trusted = self.steps >= self.memory and self.bytes[_COARSE] < self.bytes[CANDIDATES[1]]
         return next(name for name in fitting if trusted or name != _COARSE)
@@ -46,18 +46,19 @@ class Result(NamedTuple):
         return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
 
 
-def _memory(track: Track) -> int:
+def _memory(track: Tally) -> int:
     """How many steps the moments remember, from how far they fall in a step with no gradient."""
     rule = track.rule_inputs._replace(fresh=False).rule()
     zero, longest = torch.zeros((), dtype=torch.float64, device="cpu"), 1
-    for buffer in (each for each in track.buffers if each.role is not Role.COPY):
+    staged = dict.fromkeys(track.stage_results, zero)
+    for buffer in (each for each in track.buffers if each.role in (Role.MEAN, Role.DIVISOR)):
         moments = {each.name: zero + (each is buffer or each.squared) for each in track.buffers}
-        fall = 1 - float(apply(rule, zero, zero, moments)[1][buffer.name])
+        fall = 1 - float(apply(rule, zero, zero, moments, staged)[1][buffer.name])
         longest = max(longest, round(1 / fall) if fall > 0 else _UNENDING)
     return longest
 
 
-def of(tracks: Iterable[tuple[str, Track]]) -> dict[int, Result]:
+def of(tracks: Iterable[tuple[str, Tally]]) -> dict[int, Result]:
     """The result of each named track whose parameter has moved, by the parameter's `id`."""
     found, memories = {}, {}
     for name, track in tracks:
@@ -82,6 +83,6 @@ def median(results: Sequence[Result], candidate: str) -> float:
 def aggregates(results: Sequence[Result]) -> dict[str, float]:
     return {
         f"{name}/{function.__name__}_error": function(results, name)
-        for name in (CANDIDATES if results else ())
+        for name in (results[0].errors if results else ())
         for function in (worst, median)
     }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from .sampling import StratifiedSample
 EXACT = "fp32"
 CANDIDATES = tuple(name for name in MOMENT_DTYPES if name != EXACT)
 """The formats that are audited, from the smallest."""
+PRESENT = "bitsandbytes"
+"""Stands beside the candidates for the moments that an optimizer of that library really has."""
 _LONGEST_WINDOW = 100
 
 Arrays = dict[str, Tensor]
@@ -59,10 +61,10 @@ def _shows_gradient_sizes(moment: Stored) -> tuple[bool, bool]:
     return moment.format.buffer.squared, moment.format.buffer.role is not Role.COPY
 
 
-class Track:
-    """The arrays have the shape [block, 128], are on the CPU, and change only in place."""
+class Tally:
+    """A parameter's layout in each format, and the errors that have been measured in them."""
 
-    def __init__(self, param: Tensor, rule_inputs: RuleInputs, count: int, seed: int) -> None:
+    def __init__(self, param: Tensor, rule_inputs: RuleInputs) -> None:
         self.param, self.shape, self.device = param, param.shape, shards.local(param).device
         self.rule_inputs = rule_inputs
         """The inputs of the last step's rule."""
@@ -78,17 +80,47 @@ class Track:
         like = torch.empty(shape, dtype=torch.float32, device="meta")
         self.layouts = {name: layout_of(self.buffers, g, like) for name, g in groups.items()}
         self.exact = self.layouts[EXACT]
+        self.step, self.seen = rule_inputs.step - 1, 0
+        """The parameter's step count, and the number of steps that the audit has followed."""
+        self.stage_results: tuple[str, ...] = ()
+        """The names of what the algorithm's stage, if it has one, gives to its rule."""
+        self._sums: dict[Layout | str, float] = {}
+        self._measured = 0
+
+    def count_step(self, rule_inputs: RuleInputs) -> None:
+        self.rule_inputs, self.step, self.seen = rule_inputs, rule_inputs.step, self.seen + 1
+
+    def add_squares(self, squares: Mapping[Any, float]) -> None:
+        """Note one step's sums of squares: of the exact update, and of the error of each other
+        layout and of `PRESENT`.
+        """
+        window = min(2 + self.seen / 8, _LONGEST_WINDOW)
+        kept, self._measured = math.exp((self._measured - self.seen) / window), self.seen
+        for layout, value in squares.items():
+            self._sums[layout] = kept * self._sums.get(layout, 0.0) + value
+
+    def errors(self) -> dict[str, float]:
+        """Each candidate's relative error over recent steps. Empty if every update was zero."""
+        if not (exact := self._sums.get(self.exact)):
+            return {}
+        errors = self._sums | {self.exact: 0.0}  # No format changes Adafactor's factors.
+        sums = {name: errors[self.layouts[name]] for name in CANDIDATES}
+        sums |= {PRESENT: self._sums[PRESENT]} if PRESENT in self._sums else {}
+        return {name: math.sqrt(value / exact) for name, value in sums.items()}
+
+
+class Track(Tally):
+    """The arrays have the shape [block, 128], are on the CPU, and change only in place."""
+
+    def __init__(self, param: Tensor, rule_inputs: RuleInputs, count: int, seed: int) -> None:
+        super().__init__(param, rule_inputs)
         self.states = {layout: _zeros(layout, count) for layout in self.layouts.values()}
         self.weights = torch.zeros(count, BLOCK, dtype=torch.float32, device="cpu")
         self.elements = torch.zeros(count, BLOCK, dtype=torch.int64, device=self.device)
         """Where the sample is in this rank's part of the parameter."""
         self.multiplicities = np.zeros(count)
         """How many whole blocks of the tensor each sampled block stands for."""
-        self.step, self.seen = rule_inputs.step - 1, 0
-        """The parameter's step count, and the number of steps that the audit has followed."""
         self._grid, self._sample = Grid.of(param), StratifiedSample(count, seed)
-        self._sums: dict[Layout, float] = {}
-        self._measured = 0
 
     def resample(
         self, moments: Sequence[Stored], weight: float, grad: Tensor | None = None
@@ -140,16 +172,3 @@ class Track:
                 for key in fmt.tensors:
                     state[key][written] = stored.tensors[key][written]
                 state[fmt.scale_key].fill_(stored.scale)
-
-    def add_squares(self, squares: Mapping[Layout, float]) -> None:
-        """Note one step's sums of squares: of the exact update, and of each candidate's error."""
-        window = min(2 + self.seen / 8, _LONGEST_WINDOW)
-        kept, self._measured = math.exp((self._measured - self.seen) / window), self.seen
-        for layout, value in squares.items():
-            self._sums[layout] = kept * self._sums.get(layout, 0.0) + value
-
-    def errors(self) -> dict[str, float]:
-        """Each candidate's relative error over recent steps. Empty if every update was zero."""
-        if not (exact := self._sums.get(self.exact)):
-            return {}
-        return {name: math.sqrt(self._sums[self.layouts[name]] / exact) for name in CANDIDATES}

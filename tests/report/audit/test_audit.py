@@ -43,7 +43,7 @@ def test_ours_and_the_stock_class_get_the_same_audit_and_train_as_without(case, 
         train(watched, 6), train(plain, 6)
         torch.testing.assert_close(params_of(watched), params_of(plain), rtol=0, atol=0)
         assert torch.equal(torch.get_rng_state(), random_state)
-        found.append(errors(audit))
+        found.append({key: e for key, e in errors(audit).items() if "bitsandbytes" not in key})
     assert found[0] == pytest.approx(found[1], rel=1e-3)
     assert found[0]["param_0", "fp16"] <= found[0]["param_0", "int8"] > 0
     assert found[0]["param_1", "int8"] == found[0]["param_1", "fp16"]
@@ -169,19 +169,6 @@ def test_sparse_gradients_count_as_dense_ones(monkeypatch):
     assert found[1] == pytest.approx(found[0], rel=0.05) and found[0]
 
 
-def test_of_muon_with_adamw_the_adamw_groups_are_audited():
-    matrix, vector = torch.ones(8, 8, requires_grad=True), torch.ones(8, requires_grad=True)
-    groups = [{"params": [matrix], "use_muon": True}, {"params": [vector], "use_muon": False}]
-    opt = lp.MuonAdamW(groups, moment_dtype="bf16", backend="torch")
-    audit = lp.Audit(opt)
-    train(opt, 2)
-    assert {name for name, _ in errors(audit)} == {"param_1"}
-    assert "Not audited: 1 tensor of Muon" in str(audit)
-    with pytest.warns(UserWarning, match="few"):
-        switched = train(lp.MuonAdamW(audit.param_groups(), backend="torch"), 1)
-    assert [group["moment_dtype"] for group in switched.param_groups] == ["bf16", "int8"]
-
-
 def test_it_says_when_the_error_has_had_time_to_build_up():
     opt = stock([(9,), (9,)], betas=(0.5, 0.9))
     audit = lp.Audit(opt)
@@ -284,8 +271,7 @@ def test_every_view_shows_names_as_text():
 def test_what_it_cannot_follow_is_refused():
     for cls, kind, message in [
         (torch.optim.Rprop, TypeError, "cannot read.*Rprop"),
-        (torch.optim.Muon, TypeError, "whole tensor"),
-        (lp.Adafactor, TypeError, "whole tensor"),
+        (torch.optim.Adafactor, TypeError, "cannot read.*Adafactor"),
         (lp.SGD, ValueError, "no moments"),
     ]:
         with pytest.raises(kind, match=message):
