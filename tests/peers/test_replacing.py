@@ -11,7 +11,7 @@ import torchao.optim
 import lowprec_optim as lp
 from lowprec_optim.integrations.launcher import peers
 
-from ..helpers import error, randn, train, weights
+from ..helpers import error, params_of, randn, train, weights
 from ..integrations.test_hf import enabled, finish, trainer
 from ..integrations.test_launcher import RUN, launch
 from ..integrations.test_stand_ins import warnings_of  # noqa: F401
@@ -87,6 +87,74 @@ def test_an_override_of_the_mathematics_leaves_their_class(warnings_of):  # noqa
     manager.override_config(tensors, "lr", 0.5)
     assert isinstance(cls(tensors), bnb.optim.Adam8bit)
     assert "override of lr" in warnings_of()[0]
+
+
+def test_an_override_after_the_constructor_is_not_ignored_in_silence(warnings_of):  # noqa: F811
+    opt = STAND_INS["bitsandbytes.Adam8bit"](tensors := params())
+    opt.mng.override_config(params(), "lr", 0.5)  # It is not this optimizer's.
+    opt.mng.override_config(tensors, "optim_bits", 32)
+    before = weights(train(opt, 2))
+    (warning,) = warnings_of()
+    assert "optim_bits=32 is ignored" in warning
+    opt.mng.override_config(tensors, "lr", 0.5)
+    with pytest.raises(RuntimeError, match="override of lr"):
+        train(opt, 1)
+    assert torch.equal(weights(opt), before)
+
+
+@pytest.mark.parametrize("name", [name for name in STAND_INS if name.startswith("bitsandbytes")])
+def test_each_public_member_works_or_is_refused_by_name(name):
+    cls = STAND_INS[name]
+    ours, theirs = (train(c(params(), 0.01, **arguments_for(cls)), 1) for c in (cls, cls.stock))
+    for member in (each for each in dir(theirs) if not each.startswith("_")):
+        if not hasattr(ours, member):
+            with pytest.raises(AttributeError, match=f"bitsandbytes' {member} "):
+                getattr(ours, member)
+    for opt in (ours, theirs):
+        opt.to_gpu(), opt.check_overrides(), opt.prefetch_state(params_of(opt)[0])
+    assert ours.mng is theirs.mng and not hasattr(ours, "absent")
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "AdamW"], ids=["replaced", "kept"])
+def test_move_to_device_and_betas_as_text(name):
+    cls = STAND_INS[f"bitsandbytes.{name}"]
+    first, second = train(cls(params(), betas="(0.8, 0.9)"), 2), cls(params())
+    second.load_state_dict(first.state_dict(), move_to_device=False)
+    second.load_state_dict(state_dict=first.state_dict(), move_to_device=True)
+    assert tuple(second.param_groups[0]["betas"]) == (0.8, 0.9)
+    assert int(train(second, 1).state[params_of(second)[0]]["step"]) == 3
+
+
+def test_a_subclass_that_changes_their_update_keeps_their_class(warnings_of):  # noqa: F811
+    class Frozen(STAND_INS["bitsandbytes.AdamW8bit"]):
+        def update_step(self, *_):
+            pass
+
+    class Early(STAND_INS["bitsandbytes.AdamW8bit"]):
+        @torch.no_grad()
+        def prepare(self):
+            self.init_state(self.param_groups[0], params_of(self)[0], 0, 0)
+
+    assert torch.equal(params_of(train(Frozen(params()), 2))[0], params()[0])
+    (opt := Early(params())).prepare()
+    assert "state1" in opt.state[params_of(opt)[0]]
+    first, second = warnings_of()
+    assert "Frozen's use of update_step" in first and "Early's use of init_state" in second
+
+
+@pytest.mark.parametrize("replace", ["none", "bitsandbytes"])
+def test_the_launcher_audits_what_it_leaves_to_bitsandbytes(replace, tmp_path):
+    code = """
+        import bitsandbytes as bnb, torch
+        p = torch.ones(64, 128, requires_grad=True)
+        opts = bnb.optim.AdamW8bit([p]), bnb.optim.AdamW([p])
+        for opt in opts * 4:
+            p.grad = torch.randn(64, 128)
+            opt.step()
+    """
+    result = launch(tmp_path, code, *RUN, "--audit", "--replace", replace, "scripts/train.py")
+    expected = 2 if replace == "none" else 1
+    assert result.stdout.count("present error of bitsandbytes") == expected, result.stderr
 
 
 def test_torchaos_way_to_set_the_learning_rate():

@@ -16,7 +16,13 @@ from ...optimizers.lion import Lion
 from ...optimizers.rmsprop import RMSprop
 from ...optimizers.settings import VARIABLE
 from ...optimizers.sgd import SGD
+from ...report import bitsandbytes
+from . import reporting
 from .stand_ins import StandIn, stand_in
+
+_METHODS = {"fill_qmap", "get_config", "get_state_buffer", "init_state", "update_step"}
+"""The methods through which bitsandbytes steps. Our step calls none of them."""
+_ATTRIBUTES = {"args", "name2qmap", "non_castable_tensor_keys", "optimizer_name", "page_mng"}
 
 
 class OfPeer(StandIn):
@@ -36,28 +42,78 @@ class OfPeer(StandIn):
         return own | {key: given[key] for key in given if key not in cls.storage_arguments}
 
 
+def _manager() -> Any:
+    return sys.modules["bitsandbytes.optim"].GlobalOptimManager.get_instance()
+
+
 class OfBitsandbytes(OfPeer):
-    storage_arguments = ("optim_bits", "min_8bit_size", "is_paged")
+    storage_arguments = bitsandbytes.STORAGE
+    initialized, is_paged = True, False
 
     @classmethod
     def translate(cls, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | str:
         given = cls.given(args, kwargs)
         if not cls.stock.__name__.endswith("8bit") and given["optim_bits"] != 8:
             return ""  # It was not asked for, so there is nothing to warn of.
+        for subclass in cls.__mro__[: cls.__mro__.index(OfBitsandbytes)]:
+            members = vars(subclass)
+            codes = (getattr(inspect.unwrap(m), "__code__", None) for m in members.values())
+            named = {name for code in filter(None, codes) for name in code.co_names}
+            if used := sorted(_METHODS & {*members, *named}):
+                return f"{subclass.__name__}'s use of {used[0]}"
+        for key, usual in bitsandbytes.VARIANTS.items():
+            if (value := given.pop(key, usual)) != usual:
+                return f"{key}={value!r:.40}"
         # bitsandbytes ignores or refuses these, and ours would follow them.
         unfollowed = ["args", "amsgrad", "nesterov", "dampening", "centered", "lr_decay"]
         unfollowed += ["initial_accumulator_value", *["momentum"] * (cls.ours is RMSprop)]
         for key in unfollowed:
             if value := given.pop(key, None):
                 return f"{key}={value!r:.40}"
-        manager = sys.modules["bitsandbytes.optim"].GlobalOptimManager.get_instance()
+        manager = _manager()
         overrides = [*manager.pid2config.values()]
         overrides += (config for *_, config in manager.module_weight_config_triple)
         if keys := {key for config in overrides for key in config} - {*cls.storage_arguments}:
             return f"GlobalOptimManager's override of {', '.join(sorted(keys))}"
         if cls.ours is Adam:
             given["decoupled_weight_decay"] = True  # Its Adam is AdamW with another default.
+        if isinstance(given.get("betas"), str):
+            given["betas"] = tuple(map(float, given["betas"].strip("() ").split(",")))
         return cls.keywords(given)
+
+    def __getattr__(self, name: str) -> Any:
+        """The rest of bitsandbytes' interface. After a fallback, its own class answers first."""
+        if name == "mng":
+            return _manager()
+        if name in ("to_gpu", "prefetch_state"):
+            return lambda *_: None  # Our state is always where its weight is.
+        if name == "check_overrides":
+            return self._before_update
+        if name in _METHODS | _ATTRIBUTES:
+            raise AttributeError(
+                f"bitsandbytes' {name} belongs to its own kernels, which lowprec-optim has "
+                "replaced. Leave bitsandbytes out of --replace."
+            )
+        return object.__getattribute__(self, name)
+
+    def _before_update(self) -> None:
+        """bitsandbytes looks for overrides at each step, so they may follow the constructor."""
+        for key, value in () if self.origin else bitsandbytes.overrides(self.param_groups):
+            if key not in self.storage_arguments:
+                raise RuntimeError(
+                    f"GlobalOptimManager's override of {key} came after lowprec-optim had replaced "
+                    "the optimizer. Register it before the optimizer is made, or use a param group."
+                )
+            if (key, value) != ("optim_bits", 8):
+                reporting.warn(
+                    f"GlobalOptimManager's override of {key}={value!r:.40} is ignored. A param "
+                    "group can have its own moment_dtype."
+                )
+
+    def load_state_dict(self, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        """bitsandbytes can put off the move until its next step. Ours moves the state at once."""
+        options = {"move_to_device": False} if self.origin and not move_to_device else {}
+        super().load_state_dict(state_dict, **options)  # type: ignore[misc]
 
 
 class OfTorchao(OfPeer):
