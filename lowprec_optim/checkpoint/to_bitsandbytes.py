@@ -22,8 +22,9 @@ from .contents import Checkpoint
 from .foreign import bitsandbytes, codebook
 
 _MIN_8BIT_SIZE = 4096
-_VARIANTS = {"amsgrad": False, "maximize": False, "correct_bias": True, "bias_correction": True}
-_VARIANTS |= {"caution": False, "corrected_weight_decay": False, "clip_exp": None}
+_VARIANTS: dict[str, object] = {"amsgrad": False, "maximize": False, "caution": False}
+_VARIANTS |= {"correct_bias": True, "bias_correction": True}
+_VARIANTS |= {"corrected_weight_decay": False, "clip_exp": None}
 """Settings that bitsandbytes would ignore, and the values with which that changes nothing."""
 _DROPPED = {*OPTIONS, *_VARIANTS, lion.DECAY_LR, "decoupled_weight_decay"}
 _DROPPED |= {"foreach", "fused", "capturable", "differentiable"}
