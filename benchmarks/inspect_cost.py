@@ -1,8 +1,8 @@
 """What looking costs: `lp.inspect` on a large file, and `lp.History` beside a step.
 
 Goals: inspecting takes under 10 times as long as reading the file, with memory near its largest
-tensor; History(every=50) adds under 2% to the optimizer's time. Exits with 1 if one is missed.
-Memory is read from /proc, so this needs Linux.
+tensor, and int8 at most twice as long as fp16; History(every=50) adds under 2% to the optimizer's
+time. Exits with 1 if one is missed. Memory is read from /proc, so this needs Linux.
 
     python benchmarks/inspect_cost.py [--gigabytes 1] [--device cpu]
 """
@@ -23,7 +23,8 @@ import lowprec_optim as lp
 
 TENSORS = 16
 EVERY = 50
-ITEM_SIZES = {"int8": 1, "fp16": 2, "fp32": 4}
+STATE_BYTES = {"int4": 1.09, "int8": 2.09, "fp16": 4, "fp32": 8}
+"""For each parameter of AdamW."""
 MODELS = {
     "GPT-2 block x 4": [(768, 2304), (768, 768), (768, 3072), (3072, 768), *[(768,)] * 8] * 4,
     "MLP of 784-256-10": [(256, 784), (256,), (10, 256), (10,)],
@@ -43,16 +44,16 @@ def memory(field: str) -> int:
 
 def write_file(path: Path, dtype: str, size: int) -> int:
     """A file of about `size` bytes. Returns the size of its largest tensor."""
-    itemsize = ITEM_SIZES[dtype]
-    weight = torch.zeros(size // (2 * TENSORS * itemsize), requires_grad=True)
+    weight = torch.zeros(int(size / TENSORS / STATE_BYTES[dtype]), requires_grad=True)
     optimizer = lp.AdamW([weight], moment_dtype=dtype)
-    weight.grad = torch.randn_like(weight)
-    optimizer.step()
+    for _ in range(5):  # After a single step, all first moments have the same code but for a sign.
+        weight.grad = torch.randn_like(weight)
+        optimizer.step()
     state = optimizer.state_dict()
     groups = [{**state["param_groups"][0], "params": list(range(TENSORS))}]
     repeated = {"state": dict.fromkeys(range(TENSORS), state["state"][0]), "param_groups": groups}
     lp.convert(repeated, path, dtype, force=True)
-    return weight.numel() * itemsize
+    return max(value.nbytes for value in state["state"][0].values() if torch.is_tensor(value))
 
 
 def measure_file(path: Path) -> tuple[float, float, int]:
@@ -104,21 +105,23 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", help="where History's optimizer runs")
     args = parser.parse_args()
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    met = []
+    met, times = [], {}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "optimizer.safetensors")
         print("\n| `lp.inspect` on | s | against reading the file | more memory, MB |")
         print("| --- | --- | --- | --- |")
-        for dtype in ITEM_SIZES:
+        for dtype in STATE_BYTES:
             largest = write_file(path, dtype, int(args.gigabytes * 1e9))
             # In a new process, whose peak memory is that of inspecting alone.
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 reading, inspecting, added = pool.apply(measure_file, (path,))
+            times[dtype] = inspecting
             met += [inspecting < 10 * reading, added < 2 * largest + 32e6]
             print(
-                f"| {path.stat().st_size / 1e9:.1f} GB of {dtype} | {inspecting:.1f} | "
+                f"| {path.stat().st_size / 1e9:.1f} GB of {dtype} | {inspecting:.2f} | "
                 f"{inspecting / reading:.1f}x | {added / 1e6:.0f} |"
             )
+        met.append(times["int8"] <= 2 * times["fp16"])
         print(f"\n| `History(every={EVERY})` on | share of the optimizer's time | with `path` |")
         print("| --- | --- | --- |")
         for name, shapes in MODELS.items():

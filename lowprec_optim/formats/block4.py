@@ -51,8 +51,9 @@ class Block4(Blockwise):
         """The largest size that each block's numbers allow."""
 
     def block_bounds(self, tensors: Tensors, extremes: Callable[[Tensor, bool], Tensor]) -> Tensor:
-        marked = extremes((tensors[self.key] < _LEAST_FINITE).view(torch.uint8), False)
-        return torch.where(marked > 0, math.inf, self._bound(tensors).flatten().cpu())
+        # The difference wraps so that the lowest byte comes out largest. Comparing bytes is slow.
+        lowest = 127 - extremes(127 - tensors[self.key].view(torch.uint8), False).to(torch.int32)
+        return torch.where(lowest < _LEAST_FINITE, math.inf, self._bound(tensors).flatten().cpu())
 
 
 class Divisor4(Block4, Divisor):
@@ -87,7 +88,7 @@ class Ratio4(Block4, Ratio):
     Most ratios are far smaller than their block's peak, so the finer steps are near zero.
     """
 
-    units = 5
+    units, code_shift = 5, 4
 
     def _bound(self, tensors: Tensors) -> Tensor:
         return tensors[self.number_keys[0]] * self.over.top(tensors) * (1 + 2.0**-20)

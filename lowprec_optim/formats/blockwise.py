@@ -40,6 +40,8 @@ class Blockwise(Format):
     blocked = True
     bits: ClassVar[int]
     """The width of a code."""
+    code_shift: ClassVar[int] = 0
+    """The position of the code's lowest bit in its byte. A code of 0 stands for zero."""
 
     @property
     def lift(self) -> int:

@@ -17,7 +17,8 @@ from ..tensors.memory import INTEGERS
 
 Integers = NDArray[np.int64]
 
-_AT_ONCE = 256
+_AT_FIRST, _AT_MOST = 32, 2048
+"""The number of blocks to decode at once, in the search for the largest element."""
 
 
 class Grid(NamedTuple):
@@ -61,13 +62,16 @@ class Grid(NamedTuple):
         least = torch.cat([part.amin(dim=2) for part in parts], dim=1).flatten()
         return torch.where(most.float() < -least.float(), least, most)
 
-    def _bounds(self, moment: Stored) -> Tensor:
+    def bounds(self, moment: Stored) -> Tensor:
+        """An upper bound on the stored sizes in each block."""
+
         def extremes(tensor: Tensor, signed: bool) -> Tensor:
             return self.extremes(tensor, signed).cpu()
 
         return moment.format.block_bounds(moment.each(shards.local).tensors, extremes)
 
-    def _gather(self, moment: Stored, chosen: Integers) -> dict[str, Tensor]:
+    def gather(self, moment: Stored, chosen: Integers) -> dict[str, Tensor]:
+        """What the format reads, for some blocks."""
         indices = {
             Extent.ELEMENT: self.elements(chosen),
             Extent.BLOCK: torch.from_numpy(chosen[:, None]),
@@ -77,25 +81,24 @@ class Grid(NamedTuple):
 
     def sizes(self, moment: Stored) -> Tensor:
         """Roughly how large each block is, to compare with the others. For squares, their root."""
-        fmt, sizes = moment.format, self._bounds(moment)
+        fmt, sizes = moment.format, self.bounds(moment)
         return sizes.sqrt() if fmt.buffer.squared and not fmt.root else sizes
 
-    def absmax(self, moment: Stored) -> float:
+    def absmax(self, moment: Stored, bounds: Tensor | None = None) -> float:
         """The largest stored size; inf if any element is inf or NaN. Few blocks are decoded."""
-        bounds, absmax = self._bounds(moment).nan_to_num(math.inf, math.inf).numpy(), 0.0
-        while len(left := np.flatnonzero(bounds > absmax)):
-            chosen = left[np.argpartition(-bounds[left], min(len(left), _AT_ONCE) - 1)[:_AT_ONCE]]
-            values = moment.format.read(self._gather(moment, chosen)).abs()
-            absmax, bounds[chosen] = (
-                max(absmax, float(values.nan_to_num(math.inf, math.inf).max())),
-                0,
-            )
+        bounds = self.bounds(moment) if bounds is None else bounds
+        limits, absmax, count = bounds.nan_to_num(math.inf, math.inf).numpy(), 0.0, _AT_FIRST
+        while len(left := np.flatnonzero(limits > absmax)):
+            chosen = left[np.argpartition(-limits[left], min(len(left), count) - 1)[:count]]
+            values = moment.format.read(self.gather(moment, chosen)).abs()
+            absmax = max(absmax, float(values.nan_to_num(math.inf, math.inf).max()))
+            limits[chosen], count = 0, min(4 * count, _AT_MOST)
         return absmax
 
     def decode(self, moment: Stored, chosen: Integers) -> Tensor:
         """Some blocks of a live moment, in fp32 on the host."""
         key = moment.format.scale_key
-        tensors = self._gather(moment, chosen) | {key: moment.tensors[key].cpu()}
+        tensors = self.gather(moment, chosen) | {key: moment.tensors[key].cpu()}
         return moment.format.decode(tensors, torch.float32)
 
 

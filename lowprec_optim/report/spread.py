@@ -1,4 +1,4 @@
-"""How the sizes in one buffer are spread, counted in one pass over their bits."""
+"""How the sizes in one buffer are spread, and how finely its blocks resolve them."""
 
 import math
 from functools import cache
@@ -9,15 +9,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..formats import blocks, piecewise
+from ..formats.base import Tensors
+from ..formats.blockwise import Blockwise
 from ..formats.stored import Stored
 from ..tensors.memory import INTEGERS
 from ..tensors.xla import on_xla
+from .grid import Grid
 
 _KEYS = 2**15
+_SAMPLE = 128
+"""The most blocks that are decoded for a histogram and a resolution."""
+
+
+class Blocks(NamedTuple):
+    """A summary of the blocks that are finite and not all zero."""
+
+    least_limit: float
+    largest_limit: float
+    """A block's limit is the largest stored size that its numbers allow."""
+    resolution: float
+    worst_resolution: float
+    """`_resolutions` in the median block, and in the worst one."""
 
 
 class Spread(NamedTuple):
-    """Sizes are in stored units, and every count is exact."""
+    """Sizes are in stored units."""
 
     total: int
     zeros: int
@@ -28,7 +45,9 @@ class Spread(NamedTuple):
     peak: float
     exponents: NDArray[np.int64]
     counts: NDArray[np.int64]
-    """The finite, non-zero elements with a size from 2^exponent up to twice that."""
+    """The finite, non-zero elements with a size from 2^exponent up to twice that. In a block
+    format, only those of a sample."""
+    blocks: Blocks | None = None
 
     def below(self, size: float) -> int:
         """The non-zero elements under a size, which is taken as a power of two."""
@@ -59,13 +78,18 @@ def _keys(dtype: torch.dtype) -> _Keys:
 
 
 def measure(stored: Stored) -> Spread:
-    """The spread of a moment that is not sharded, on any device.
+    """The spread of a moment that is not sharded, on any device."""
+    if isinstance(stored.format, Blockwise):
+        return _of_blocks(stored.each(Tensor.cpu), stored.format)
+    return _of_all(stored.each(Tensor.cpu) if on_xla(stored.elements) else stored)
 
-    It is counted by numpy, on one thread: on a machine that is busy training, torch's threads
+
+def _of_all(stored: Stored) -> Spread:
+    """Count every element, in one pass over the bits of its value.
+
+    This is done by numpy, on one thread: on a machine that is busy training, torch's threads
     spend many times longer waiting for each other.
     """
-    if on_xla(stored.elements):
-        stored = stored.each(Tensor.cpu)
     dtype = stored.dtype
     keys, integer = _keys(dtype), INTEGERS[dtype.itemsize]
     dropped = 8 * dtype.itemsize - 16
@@ -103,3 +127,54 @@ def measure(stored: Stored) -> Spread:
         exponents=keys.exponents[present],
         counts=by_exponent[present],
     )
+
+
+def _code_mask(fmt: Blockwise) -> int:
+    return (2**fmt.bits - 1) << fmt.code_shift
+
+
+def _nonzero_codes(stored: Stored, fmt: Blockwise) -> NDArray[np.uint8]:
+    """The number of codes in each block that are not 0."""
+    counts = []
+    for piece in piecewise.split(stored.tensors, fmt.reads):
+        codes = piece.views[fmt.key].flatten(1).view(torch.uint8).numpy()
+        nonzero = (codes & _code_mask(fmt)).astype(bool).view(np.uint8)
+        starts = np.arange(0, codes.shape[1], blocks.BLOCK)
+        counts.append(np.add.reduceat(nonzero, starts, axis=1, dtype=np.uint8).ravel())
+    return np.concatenate(counts)
+
+
+def _resolutions(fmt: Blockwise, tensors: Tensors, values: Tensor) -> Tensor:
+    """For each block, the fraction that its median non-zero element loses by falling one code."""
+    if (spacing := fmt.spacing(tensors)) is not None:
+        return -torch.expm1(-spacing.flatten())
+    codes = tensors[fmt.key]
+    lower = fmt.read({**tensors, fmt.key: codes - (codes.sign() << fmt.code_shift)})
+    return torch.where(values != 0, 1 - lower / values, math.nan).nanmedian(dim=1).values
+
+
+def _of_blocks(stored: Stored, fmt: Blockwise) -> Spread:
+    """Decoding every element is slow. The blocks' limits lead to the peak and to any inf or NaN,
+    and the codes tell the zeros. The rest comes from a sample that is even in the order of the
+    limits, so that it has the block of a spike.
+    """
+    grid, total = Grid(*blocks.rows(stored.elements.shape)), stored.elements.numel()
+    bounds = grid.bounds(stored)
+    limits, nonzero = bounds.numpy(), _nonzero_codes(stored, fmt)
+    used = np.flatnonzero((nonzero > 0) & (limits > 0) & (limits < math.inf))
+    ranks = np.linspace(0, len(used) - 1, min(len(used), _SAMPLE)).round().astype(np.int64)
+    chosen = used[np.argsort(limits[used])[ranks]]
+    sample = grid.gather(stored, chosen)
+    values = fmt.read(sample)
+    if np.isfinite(limits).all():
+        spread = _of_all(Stored.of_floats(fmt.buffer, values))._replace(
+            total=total, zeros=total - int(nonzero[used].sum()), peak=grid.absmax(stored, bounds)
+        )
+    else:
+        spread = _of_all(stored)
+    if not len(chosen):
+        return spread
+    # A block whose values all underflow resolves nothing.
+    steps = _resolutions(fmt, sample, values).nan_to_num(1.0)
+    least, largest = limits[chosen[[0, -1]]].tolist()
+    return spread._replace(blocks=Blocks(least, largest, float(steps.median()), float(steps.max())))
