@@ -19,6 +19,7 @@ def add_to(subparsers: Any) -> None:
     parser = subparsers.add_parser("inspect", help=about, description=about)
     add_source(parser, "PATH")
     parser.add_argument("--match", metavar="GLOB", help="only the parameters with such a name")
+    parser.add_argument("--all", action="store_true", help="fold no rows of a long table")
     parser.add_argument("--json", action="store_true", help="print the rows as a JSON list")
     parser.add_argument("--plot", metavar="FILE", help="also draw the ranges: .png, .svg or .pdf")
     parser.add_argument("--scales-only", action="store_true", help="read no buffer")
@@ -56,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         rows = ",\n ".join(json.dumps(row, allow_nan=False) for row in report.to_records())
         print(f"[{rows}]")
+        if not len(report):
+            print(report, file=sys.stderr)
     else:
-        _show(report)
+        _show(report.unfolded() if args.all else report)
     return 0

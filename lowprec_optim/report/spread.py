@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
     largest_limit: float
     """A block's limit is the largest stored size that its numbers allow."""
     resolution: float
-    worst_resolution: float
+    coarsest: float
     """`_resolutions` in the median block, and in the worst one."""
 
 
@@ -130,7 +130,7 @@ def _of_all(stored: Stored) -> Spread:
 
 
 def _code_mask(fmt: Blockwise) -> int:
-    return (2**fmt.bits - 1) << fmt.code_shift
+    return ((1 << fmt.bits) - 1) << fmt.code_shift
 
 
 def _nonzero_codes(stored: Stored, fmt: Blockwise) -> NDArray[np.uint8]:

@@ -62,7 +62,7 @@ def test_every_adam_dict_that_torch_resumes_from_loads(change):
     for opt in (ours, stock):
         opt.load_state_dict(copy.deepcopy(saved))
     torch.testing.assert_close(weights(train(ours, 2)), weights(train(stock, 2)), rtol=0, atol=1e-6)
-    assert not saved["state"] or "\nAdam" in str(lp.inspect(saved))
+    assert not saved["state"] or str(lp.inspect(saved)).startswith("Adam")
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,6 @@ def test_our_own_record_beats_the_settings():
     opt.param_groups[0].update(amsgrad=False, eps=1e-8)
     saved, new = opt.state_dict(), built(lp.Lion)
     new.load_state_dict(saved)
-    assert "\nLion at step 1" in str(lp.inspect(saved)) and len(new.state) == len(params_of(new))
+    assert "Lion at step 1" in str(lp.inspect(saved)) and len(new.state) == len(params_of(new))
     with pytest.raises(lp.CheckpointError, match="'Tiger', which this lowprec_optim does not have"):
         new.load_state_dict({**saved, "lowprec_algorithms": {"0 Tiger": {}}})

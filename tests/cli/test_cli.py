@@ -53,7 +53,10 @@ def test_inspect(opt, cli):
     assert status == 0
     assert json.loads(out, parse_constant=pytest.fail) == lp.inspect(opt, "w").to_records()
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
-    assert json.loads(cli("inspect", "a.safetensors", "--json", "--match", "none")[1]) == []
+    _, out, err = cli("inspect", "a.safetensors", "--json", "--match", "none")
+    assert json.loads(out) == [] and "The names are like" in " ".join(err.split())
+    lp.save(train(lp.AdamW([torch.ones(2, requires_grad=True) for _ in range(30)]), 1), "long")
+    assert [cli("inspect", "long", *x)[1].count("moment1") for x in ([], ["--all"])] == [1, 30]
 
 
 def test_convert_shows_progress_on_a_terminal(opt):

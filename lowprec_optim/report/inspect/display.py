@@ -1,4 +1,4 @@
-"""A report as a table, for a terminal or a notebook."""
+"""A report's layout, for a terminal or a notebook: the verdict, the memory, and the tables."""
 
 import io
 import shutil
@@ -9,22 +9,21 @@ from html import escape
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
-from ...formats.registry import MOMENT_DTYPES
 from ...terminal import printable
 from .. import words
-from .findings import Finding, fit_in_fp16
+from . import tables
+from .findings import Finding
 from .rows import Row
+from .tables import WHY_NOT, Table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-    from rich.text import Text
 
 UNLIMITED = 10_000
 """The width of an output that is not a terminal."""
 
-_WHY_NOT = {name: f"why not {name}" for name in MOMENT_DTYPES}
-_LEFT = ("param", "moment", "dtype", "shape", "algorithm", *_WHY_NOT.values())
-_EXPENDABLE = ("bytes", "shape", "headroom", "subnormal", "zero", *_WHY_NOT.values())
+_LEFT = ("param", "moment", "dtype", "shape", "algorithm", *WHY_NOT.values())
+_EXPENDABLE = (*WHY_NOT.values(), "bytes", "shape", "inf/NaN", "headroom", "subnormal", "zero")
 _LISTED = 10
 _PROSE_WIDTH = 100
 
@@ -32,11 +31,13 @@ _PROSE_WIDTH = 100
 class Contents(NamedTuple):
     """What a report shows."""
 
-    rows: Sequence[Row]
+    heading: str
+    verdict: str
     findings: Sequence[Finding]
-    summary: Sequence[str]
-    limit: int | None = None
-    """The most rows to show."""
+    memory: Sequence[dict[str, str]]
+    remarks: Sequence[str]
+    rows: Sequence[Row]
+    folded: bool
 
     def troubled(self) -> set[tuple[str, str]]:
         return {(each.param, each.moment) for each in self.findings if each.serious}
@@ -44,51 +45,52 @@ class Contents(NamedTuple):
     def by_advice(self) -> list[list[Finding]]:
         return [list(same) for _, same in groupby(self.findings, lambda each: each.kind)]
 
+    def shown(self) -> dict[str, int]:
+        """As `tables.fold` gives it, with the parameters in trouble first."""
+        first = [each.param for each in self.findings if each.serious]
+        if self.folded:
+            return tables.fold(self.rows, first)
+        return dict.fromkeys(first + [row.param for row in self.rows], 0)
 
-def _cells(row: Row) -> dict[str, str]:
-    cells = {
-        "param": printable(row.param),
-        "moment": row.moment,
-        "dtype": row.dtype + " root" * row.format.root,
-        "shape": "x".join(map(str, row.shape)) or "()",
-        "bytes": words.size(row.bytes),
-        "scale": words.scale(row.scale),
-    }
-    if row.spread:
-        record = row.record()
-        headroom = record["headroom_bits"]
-        cells["absmax"] = f"{row.absmax:.2e}" if row.absmax else "0"
-        cells["headroom"] = "-" if headroom is None else f"{headroom:.1f}"
-        for key in ("zero", "subnormal", "floor"):
-            fraction = record[f"{key}_fraction"]
-            cells[key] = "-" if fraction is None else words.percent(fraction)
-        cells["inf/NaN"] = f"{row.spread.nonfinite:,}"
-        cells["fits fp16"] = fit_in_fp16(row) or ""
-    cells["algorithm"] = row.algorithm * row.mixed
-    why = row.why_wider or ""
-    return cells | {column: why * (name == row.asked) for name, column in _WHY_NOT.items()}
+    def rest(self) -> dict[str, int]:
+        """The parameters that are folded away."""
+        shown = self.shown()
+        return {row.param: 0 for row in self.rows if row.param not in shown}
 
 
 def _line(finding: Finding) -> str:
     return f"{printable(finding.param)} {finding.moment}: {finding.problem}"
 
 
-def _table(rows: Sequence[Row]) -> list[dict[str, str]]:
-    """The cells of some rows, without a column that none of them uses."""
-    table = [_cells(row) for row in rows]
-    used = [key for key in table[0] if key == "param" or any(cells[key] for cells in table)]
-    return [{key: cells[key] for key in used} for cells in table]
+def _prose(text: str, style: str = "") -> "RenderableType":
+    from rich.constrain import Constrain
+    from rich.text import Text
+
+    return Constrain(Text(text, style, overflow="fold"), _PROSE_WIDTH)
 
 
-def _grid(rows: Sequence[Row], troubled: set[tuple[str, str]], width: int) -> Iterator["Text"]:
+def _small_table(rows: Iterable[Iterable[str]], numbers: bool) -> "RenderableType":
+    """A column of names, and then either numbers or one column of sentences."""
+    from rich.constrain import Constrain
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    for name, *cells in rows:
+        grid.add_row(Text(name), *(Text(c, justify="right" if numbers else None) for c in cells))
+    return Constrain(grid, _PROSE_WIDTH)
+
+
+def _grid(table: Table, troubled: set[tuple[str, str]], width: int) -> Iterator["RenderableType"]:
     """Where the names do not fit beside the numbers, each gets a line of its own. rich's tables
     have no cell that spans a row, and would fold the names instead.
     """
     from rich.cells import cell_len
     from rich.text import Text
 
-    table = _table(rows)
-    widths = {key: max(len(key), *(cell_len(cells[key]) for cells in table)) for key in table[0]}
+    title, rows, texts = table
+    widths = {key: max(len(key), *(cell_len(cells[key]) for cells in texts)) for key in texts[0]}
 
     def needed() -> int:
         return sum(widths.values()) + 2 * len(widths) + 1
@@ -105,45 +107,48 @@ def _grid(rows: Sequence[Row], troubled: set[tuple[str, str]], width: int) -> It
             parts.append(cell + gap if key in _LEFT else gap + cell)
         return "  ".join(parts)
 
+    yield Text(f"\n{title}", style="bold")
     yield Text(line({key: key for key in widths}), style="bold")
     yield Text("-" * min(width, needed() - 3), style="dim")
     previous = None
-    for row, cells in zip(rows, table, strict=True):
+    for row, cells in zip(rows, texts, strict=True):
         if stacked and row.param != previous:
             yield Text(cells["param"], style="bold", overflow="fold")
         previous, marked = row.param, (row.param, row.moment) in troubled
         yield Text(line(cells) + "  !" * marked, style="bold red" if marked else "")
+    yield Text()
+    yield _small_table(tables.legend(widths).items(), numbers=False)
     if hidden:
         yield Text(f"A wider window also shows: {', '.join(hidden)}.", style="dim")
 
 
 def for_terminal(contents: Contents, width: int) -> Iterator["RenderableType"]:
-    """The table comes first, so that the summary and the advice stay on the screen."""
-    from rich.table import Table
-    from rich.text import Text
-
-    rows, troubled = contents.rows, contents.troubled()
-    if contents.limit and len(rows) > contents.limit:
-        order = sorted(enumerate(rows), key=lambda r: (r[1].param, r[1].moment) not in troubled)
-        rows = [rows[i] for i in sorted(i for i, _ in order[: contents.limit])]
-    if rows:
-        yield from _grid(rows, troubled, width)
-        if left := len(contents.rows) - len(rows):
-            yield Text(f"... and {words.count(left, 'more row')}; print() shows them all.")
-        yield Text()
-    prose = Table.grid()
-    prose.add_column(max_width=_PROSE_WIDTH, overflow="fold")
-    for index, sentence in enumerate(contents.summary):
-        prose.add_row(Text(sentence, style="" if index else "bold"))
+    troubled = contents.troubled()
+    yield _prose(contents.heading, "bold")
+    if contents.verdict:
+        yield _prose(contents.verdict, "bold red" if troubled else "green")
     for same in contents.by_advice():
-        prose.add_row()
-        prose.add_row(Text(same[0].advice, style="bold" if same[0].serious else ""))
-        for finding in same[:_LISTED]:
+        yield _prose(f"\n{same[0].advice}")
+        listed = same[:_LISTED] if contents.folded else same
+        for finding in listed:
             mark, style = ("!", "red") if finding.serious else ("-", "")
-            prose.add_row(Text(f"  {mark} {_line(finding)}", style=style))
-        if len(same) > _LISTED:
-            prose.add_row(Text(f"  ... and {len(same) - _LISTED:,} more"))
-    yield prose
+            yield _prose(f"  {mark} {_line(finding)}", style)
+        if more := len(same) - len(listed):
+            yield _prose(f"  ... and {more:,} more")
+    if contents.memory:
+        yield ""
+        yield _small_table([contents.memory[0], *map(dict.values, contents.memory)], numbers=True)
+    if contents.remarks:
+        yield _prose("\n" + "\n".join(contents.remarks))
+    for table in tables.tables(contents.rows, contents.shown()):
+        yield from _grid(table, troubled, width)
+    if rest := contents.rest():
+        yield _prose(
+            f"\nFolded: {words.count(len(rest), 'more tensor')}. To see all, print "
+            "report.unfolded(), or give the command --all."
+        )
+    if troubled:  # By now the top may have left the screen.
+        yield _prose(f"\n{contents.verdict} The advice is at the top.", "red")
 
 
 def as_text(contents: Contents) -> str:
@@ -171,12 +176,18 @@ _STYLE = """
   border-left: 3px solid #8888; background: #8881}
 .lowprec .note.bad {border-color: #e5484d; background: #e5484d18}
 .lowprec ul {margin: 2px 0 0; padding-left: 18px; max-height: 9em; overflow: auto}
-.lowprec .rows {margin-top: 8px; max-height: 30em; max-width: 100%; width: fit-content;
+.lowprec .rows {margin: 6px 0; max-height: 30em; max-width: 100%; width: fit-content;
   overflow: auto}
 .lowprec table {border-collapse: collapse; margin: 0; table-layout: auto; color: inherit;
   font: inherit; font-size: 12px; font-variant-numeric: tabular-nums}
 .lowprec .rows table :is(th, td) {padding: 2px 6px; text-align: right; white-space: nowrap;
   max-width: none}
+.lowprec .verdict {font-weight: 600; margin-bottom: 8px}
+.lowprec .verdict.bad {color: #e5484d}
+.lowprec :is(.title, summary) {font-weight: 600; margin-top: 14px}
+.lowprec summary {display: list-item; cursor: pointer}
+.lowprec .legend {margin-top: 6px; max-width: 70em; font-size: 12px; opacity: 0.8}
+.lowprec .rows table.left1 :is(th, td):first-child {text-align: left}
 .lowprec .rows table.left2 :is(th, td):nth-child(-n+2) {text-align: left}
 .lowprec .rows table.left4 :is(th, td):nth-child(-n+4) {text-align: left}
 .lowprec .rows th {position: sticky; top: 0; background: #4a5568; color: #fff}
@@ -188,7 +199,7 @@ _STYLE = """
 
 
 def html_table(table: Sequence[dict[str, str]], styles: Sequence[str], left: int) -> str:
-    """Rows of cells, each row with its classes. The first 2 or 4 columns are set `left`."""
+    """Rows of cells, each row with its classes. The first 1, 2 or 4 columns are set `left`."""
     heading = "".join(f"<th>{escape(key)}</th>" for key in table[0])
     parts = [
         f'<div class="rows"><table class="left{left}"><thead><tr>{heading}</tr></thead><tbody>'
@@ -207,22 +218,33 @@ def html_page(parts: Sequence[str]) -> str:
     return start + "\n".join(parts) + "</div></div>"
 
 
-def as_html(contents: Contents) -> str:
-    """The summary and the advice, and then a table that has the troubled parameters first."""
-    first, *rest = map(escape, contents.summary)
-    parts = [f"<p><b>{first}</b></p>", f"<p>{' '.join(rest)}</p>"]
-    for same in contents.by_advice():
-        items = "".join(f"<li>{escape(_line(finding))}</li>" for finding in same)
-        style = "note bad" if same[0].serious else "note"
-        parts.append(f'<div class="{style}">{escape(same[0].advice)}<ul>{items}</ul></div>')
-    if contents.rows:
-        troubled = contents.troubled()
-        params = {param for param, _ in troubled}
-        rows = sorted(contents.rows, key=lambda row: row.param not in params)
+def _html_tables(contents: Contents, shown: dict[str, int]) -> Iterator[str]:
+    troubled = contents.troubled()
+    for title, rows, cells in tables.tables(contents.rows, shown):
         styles = [
             "first" * (not place or row.param != rows[place - 1].param)
             + " bad" * ((row.param, row.moment) in troubled)
             for place, row in enumerate(rows)
         ]
-        parts.append(html_table(_table(rows), styles, left=4))
+        legend = (f"<b>{key}</b>: {escape(text)}" for key, text in tables.legend(cells[0]).items())
+        yield f'<p class="title">{title}</p>{html_table(cells, styles, left=4)}'
+        yield f'<p class="legend">{"<br>".join(legend)}</p>'
+
+
+def as_html(contents: Contents) -> str:
+    parts = [
+        f"<p><b>{escape(contents.heading)}</b></p>",
+        f'<p class="verdict{" bad" * bool(contents.troubled())}">{escape(contents.verdict)}</p>',
+    ]
+    for same in contents.by_advice():
+        items = "".join(f"<li>{escape(_line(finding))}</li>" for finding in same)
+        style = "note bad" if same[0].serious else "note"
+        parts.append(f'<div class="{style}">{escape(same[0].advice)}<ul>{items}</ul></div>')
+    if contents.memory:
+        parts.append(html_table(contents.memory, ["first"] * len(contents.memory), left=1))
+    parts += (f"<p>{escape(remark)}</p>" for remark in contents.remarks)
+    parts += _html_tables(contents, contents.shown())
+    if rest := contents.rest():
+        parts.append(f"<details><summary>{words.count(len(rest), 'more tensor')}</summary>")
+        parts += [*_html_tables(contents, rest), "</details>"]
     return html_page(parts)

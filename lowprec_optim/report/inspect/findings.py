@@ -63,8 +63,8 @@ ADVICE = {
         'moment_dtype="bf16" in their param group.'
     ),
     "harmless": (
-        "These pass the small end of fp16's range, but only with elements that are negligible "
-        'beside eps. Nothing needs to change; moment_dtype="bf16" would hold them.'
+        "Nothing needs to change for these. Some of their elements are too small for fp16, but "
+        "those are negligible beside eps."
     ),
 }
 
@@ -198,25 +198,28 @@ def split(rows: Sequence[Row]) -> str:
     return f"{'; '.join(parts)}."
 
 
-def overview(rows: Sequence[Row], found: Sequence[Finding]) -> Iterator[str]:
-    """Sentences on the measured rows as a whole."""
-    troubled = {finding.param for finding in found if finding.serious}
-    yield (
-        f"{words.count(len(troubled), 'tensor')} to look at."
-        if troubled
-        else "No tensor is in trouble."
-    )
+def verdict(found: Sequence[Finding]) -> str:
+    troubled = list(dict.fromkeys(finding.param for finding in found if finding.serious))
+    if not troubled:
+        return "No tensor is in trouble."
+    first = words.shortened(troubled[0], 60)
+    more = f" and {len(troubled) - 1:,} more" * (len(troubled) > 1)
+    return f"{words.count(len(troubled), 'tensor')} to look at: {first}{more}."
+
+
+def remarks(rows: Sequence[Row]) -> Iterator[str]:
+    """Facts about the rows as a whole that are no cause for worry."""
     for row, times in standings(rows)[:1]:
-        yield (
-            f"The largest {row.moment} is in {printable(row.param)}, at "
-            f"{words.factor(times)} times the median tensor's."
-        )
+        if times < (limit := OUTLIER ** (1 + row.squared)):
+            yield (
+                f"No {row.moment} is an outlier: the largest, in {printable(row.param)}, is "
+                f"{words.factor(times)} times the median, where {limit:,.0f} would be one."
+            )
     reasons = Counter((row.dtype, row.asked, row.why_wider) for row in rows if row.why_wider)
     for (dtype, asked, why), count in reasons.items():
-        yield f"{dtype} instead of {asked} for {words.count(count, 'moment')}: {why}."
+        yield f"By design, {dtype} instead of {asked} for {words.count(count, 'moment')}: {why}."
     if fits := [fit for row in rows if (fit := fit_in_fp16(row))]:
         yield (
-            f"Of {words.count(len(fits), 'moment')}, {fits.count('as is'):,} would fit fp16's "
-            f'range as they are, {fits.count("scaled"):,} more with moment_dtype="fp16", and '
-            f"{fits.count('no'):,} would not."
+            f'moment_dtype="fp16" would hold {len(fits) - fits.count("no"):,} of '
+            f"{words.count(len(fits), 'moment')}; fp16 with no scale, {fits.count('as is'):,}."
         )

@@ -1,7 +1,7 @@
 """What training holds in memory, beside what it would hold with the stock class."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -83,31 +83,25 @@ class Memory:
     def stock(self) -> dict[str, int | None]:
         return self.own | {"gradients": self.stock_gradients, "state": self.stock_state}
 
-    def of_state(self) -> str:
-        """The end of the summary's first sentence, which begins "AdamW at step 9: 4 moments"."""
-        saved = self.stock_state - self.state
-        torchs = f"torch's state for {'fp32' if self.guessed else 'these'} weights"
-        if saved > 0:
-            verdict = (
-                f"saving {words.size(saved)} ({saved / self.stock_state:.0%}) against {torchs}"
-            )
-        elif saved < 0:
-            verdict = f"{words.size(-saved)} more than {torchs}"
-        else:
-            verdict = f"the same as {torchs}"
-        extra = f" and {words.size(self.extra_bits)} of extra weight bits" * bool(self.extra_bits)
-        return f"{extra} in {words.size(self.state)}, {verdict}."
+    def table(self) -> list[dict[str, str]]:
+        """The rows of a small table. A checkpoint has only the state."""
+
+        def row(title: str, own: int, stock: int, show: Callable[[float], str]) -> dict[str, str]:
+            change = f"{own / stock - 1:+.0%}" if own != stock and stock else ""
+            return {"memory": title, "here": show(own), "with torch": show(stock), "change": change}
+
+        sizes = {key: (own, self.stock[key] or 0) for key, own in self.own.items() if own}
+        titles = {"gradients": "the largest gradient"} if self.in_backward else {}
+        rows = [row(titles.get(key, key), *pair, words.size) for key, pair in sizes.items()]
+        if self.elements:
+            own, stock = map(sum, zip(*sizes.values(), strict=True))
+            rows.append(row("total", own, stock, words.size))
+            each = row("bytes a parameter", own, stock, lambda size: f"{size / self.elements:.2f}")
+            rows.append(each | {"change": ""})
+        return rows
 
     def remarks(self) -> Iterator[str]:
+        if self.extra_bits:
+            yield f"The state includes {words.size(self.extra_bits)} of extra weight bits."
         if self.guessed:
-            yield "A checkpoint does not show the weights' dtype. For 16-bit ones, torch's is half."
-        if self.weights is None or self.gradients is None or not self.elements:
-            return
-        own, stock = (sum(filter(None, each.values())) for each in (self.own, self.stock))
-        gradients = "the largest gradient" if self.in_backward else "gradients"
-        yield (
-            f"With weights ({words.size(self.weights)}) and {gradients} "
-            f"({words.size(self.gradients)}): {words.size(own)}, or {own / self.elements:.3g} "
-            f"bytes a parameter. With torch's optimizer: {words.size(stock)}, or "
-            f"{stock / self.elements:.3g}."
-        )
+            yield "torch's state is given for fp32 weights; for 16-bit weights it is half of that."

@@ -16,7 +16,7 @@ from ..figures import ALARM, INK, MUTED, Plot
 from .findings import Finding
 from .rows import Row
 
-_SPREAD, _NORMAL, _SUBNORMAL = "#2563a8", "#dfeaf5", "#fdeccb"
+_SPREAD, _NORMAL, _SUBNORMAL, _BLOCKS = "#2563a8", "#dfeaf5", "#fdeccb", "#bfe5c8"
 _HEIGHT = 0.84
 
 
@@ -31,6 +31,14 @@ def _range(row: Row) -> Any:
     return _decades(row, np.log2(row.format.range))
 
 
+def _limits(row: Row) -> list[float]:
+    """Where the lowest and the highest of the blocks' limits lie."""
+    blocks = row.spread and row.spread.blocks
+    return (
+        list(_decades(row, np.log2([blocks.least_limit, blocks.largest_limit]))) if blocks else []
+    )
+
+
 def _extent(row: Row) -> list[float]:
     """What has to be in view."""
     if row.spread is None or not row.spread.peak:
@@ -40,7 +48,7 @@ def _extent(row: Row) -> list[float]:
         points += list(_range(row))
     elif row.fp16_floor:
         points.append(_decades(row, math.log2(row.fp16_floor)))
-    return points
+    return points + _limits(row)
 
 
 def _choose(rows: Sequence[Row], findings: Sequence[Finding], top: int) -> list[str]:
@@ -58,12 +66,12 @@ def _draw_row(axes: Axes, row: Row, y: int, colour: str) -> None:
     assert spread is not None
     notes = [f"{spread.nonfinite:,} inf/NaN"] if spread.nonfinite else []
     if spread.peak:
-        floor, normal, limit = _range(row)
-        axes.broken_barh(
-            [(floor, normal - floor), (normal, limit - normal)],
-            (base - _HEIGHT, _HEIGHT),
-            facecolors=[_SUBNORMAL, _NORMAL],
-        )
+        if limits := _limits(row):
+            ends, colours = [min(_extent(row)), *limits], [_NORMAL, _BLOCKS]
+        else:
+            ends, colours = _range(row), [_SUBNORMAL, _NORMAL]
+        bands = list(zip(ends, np.diff(ends), strict=False))
+        axes.broken_barh(bands, (base - _HEIGHT, _HEIGHT), facecolors=colours)
         first, last = spread.exponents[[0, -1]]
         heights = np.zeros(last - first + 1)
         # At least a sliver, so that a single element far from the rest shows.
@@ -88,7 +96,7 @@ def draw(rows: Sequence[Row], findings: Sequence[Finding], title: str, top: int)
     rows = [row for row in rows if row.param in places]
     moments = list(dict.fromkeys(row.moment for row in rows))
     troubled = {(each.param, each.moment) for each in findings if each.serious}
-    figure = Plot(max(9, 2.6 + 3.7 * len(moments)), 1.7 + 0.23 * len(names))
+    figure = Plot(max(9, 2.6 + 3.7 * len(moments)), 1.9 + 0.23 * len(names))
     panels = figure.subplots(1, len(moments), sharex=True, sharey=True, squeeze=False)[0]
     for axes, moment in zip(panels, moments, strict=True):
         own = [row for row in rows if row.moment == moment]
@@ -106,12 +114,14 @@ def draw(rows: Sequence[Row], findings: Sequence[Finding], title: str, top: int)
     keys: list[Artist] = [Patch(color=_SPREAD, label="elements")]
     keys += [Patch(color=ALARM, label="in trouble")] * bool(troubled)
     keys += [Patch(color=_NORMAL, label="the format's range at this scale")]
+    if any(row.format.blocked for row in rows):
+        keys += [Patch(color=_BLOCKS, label="where the blocks' ranges end")]
     if any(row.format.range.short for row in rows):
         keys += [Patch(color=_SUBNORMAL, label="subnormal: fewer bits")]
     if any(row.fp16_floor for row in rows):
         keys += [Line2D([], [], color=INK, ls="", marker="|", label="where scaled fp16 would end")]
     figure.legend(
-        handles=keys, loc="outside lower center", ncols=5, frameon=False, fontsize=8, labelcolor=INK
+        handles=keys, loc="outside lower center", ncols=6, frameon=False, fontsize=8, labelcolor=INK
     )
     some = f"\n{len(names)} of {total:,} parameters: those in trouble, then the widest spreads."
     figure.heading(title + some * (len(names) < total))

@@ -1,6 +1,8 @@
 """`inspect` and its report."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -14,10 +16,10 @@ from ...engine.stepper import stepper_of
 from ...files import PathLike
 from ...state.store import is_ours, unwrap
 from .. import extras, spread, words
-from . import display, findings
+from . import display, findings, tables
 from .findings import Finding
 from .memory import Memory
-from .rows import COLUMNS, Row
+from .rows import BLOCK_COLUMNS, COLUMNS, Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,16 +38,10 @@ class Report:
             with torch's optimizer. The first two are None for a checkpoint.
     """
 
-    def __init__(
-        self,
-        optimizer: str,
-        rows: Sequence[Row],
-        match: str | None = None,
-        memory: Memory | None = None,
-    ) -> None:
-        self._optimizer, self._rows, self._match = optimizer, rows, match
+    def __init__(self, optimizer: str, rows: Sequence[Row], memory: Memory, why_empty: str) -> None:
+        self._optimizer, self._rows, self._memory = optimizer, rows, memory
+        self._why_empty, self._folded = why_empty, True
         self.findings: list[Finding] = findings.find(rows)
-        self._memory = memory or Memory()
         self.memory, self.torch_memory = self._memory.own, self._memory.stock
         self.bytes = self._memory.state
         self.bytes_saved = self._memory.stock_state - self.bytes
@@ -61,7 +57,13 @@ class Report:
         """The records as a `pandas.DataFrame`."""
         records = self.to_records()
         frame = extras.data_frame(records, list(dict.fromkeys(chain(COLUMNS, *records))))
-        return frame.astype(dict.fromkeys(COLUMNS[5:-1], float))
+        return frame.astype({key: float for key in COLUMNS[5:-1] + BLOCK_COLUMNS if key in frame})
+
+    def unfolded(self) -> "Report":
+        """The same report, showing every row however long the model is."""
+        report = copy.copy(self)
+        report._folded = False
+        return report
 
     def plot(self, top: int = 40) -> "Figure":
         """Each tensor's spread of magnitudes against its format's range, as a matplotlib figure.
@@ -72,33 +74,35 @@ class Report:
         from . import range_plot
 
         if not self._rows:
-            raise ValueError(f"There is nothing to plot. {next(self._summary())}")
+            raise ValueError(f"There is nothing to plot. {self._heading()}")
         if self._rows[0].spread is None:
             raise ValueError("There is nothing to plot: with scales_only=True no buffer is read.")
-        return range_plot.draw(self._rows, self.findings, next(self._summary()), top)
+        title = f"{self._heading()}\n{findings.verdict(self.findings)}"
+        return range_plot.draw(self._rows, self.findings, title, top)
 
-    def _summary(self) -> Iterator[str]:
-        rows = self._rows
-        if not rows:
-            which = "" if self._match is None else f" of a parameter that matches {self._match!r}"
-            yield f"{self._optimizer} has no moments{which}."
-            return
-        step, moments = max(row.step for row in rows), words.count(len(rows), "moment")
-        yield f"{self._optimizer} at step {step:,}: {moments}{self._memory.of_state()}"
-        if rows[0].mixed:
-            yield findings.split(rows)
-        yield from self._memory.remarks()
-        if rows[0].spread:
-            yield from findings.overview(rows, self.findings)
+    def _heading(self) -> str:
+        if not (rows := self._rows):
+            return f"{self._optimizer} has no moments to show. {self._why_empty}"
+        step, dtypes = max(row.step for row in rows), Counter(row.dtype for row in rows)
+        (first, count), *others = sorted(dtypes.items(), reverse=True)
+        parts = [
+            f"{words.count(count, 'moment')} in {first}",
+            *(f"{n:,} in {d}" for d, n in others),
+        ]
+        return f"{self._optimizer} at step {step:,}: {', '.join(parts)}."
 
-    def _contents(self, limit: int | None = None) -> display.Contents:
-        return display.Contents(self._rows, self.findings, list(self._summary()), limit)
-
-    def __str__(self) -> str:
-        return display.as_text(self._contents())
+    def _contents(self) -> display.Contents:
+        rows, verdict, memory, remarks = self._rows, "", [], []
+        if rows:
+            memory, remarks = self._memory.table(), list(self._memory.remarks())
+            remarks += [findings.split(rows)] * rows[0].mixed + list(findings.remarks(rows))
+            verdict = findings.verdict(self.findings) if rows[0].spread else ""
+        return display.Contents(
+            self._heading(), verdict, self.findings, memory, remarks, rows, self._folded
+        )
 
     def __repr__(self) -> str:
-        return display.as_text(self._contents(limit=60))
+        return display.as_text(self._contents())
 
     def __rich_console__(self, _: "Console", options: "ConsoleOptions") -> "RenderResult":
         return display.for_terminal(self._contents(), options.max_width)
@@ -116,6 +120,14 @@ def _checkpoint_of(source: Any) -> Checkpoint:
             f"Expected an optimizer, its state dict or a path, not {type(source).__name__}."
         )
     return sources.open_source(source).checkpoint
+
+
+def _no_match(match: str, names: Sequence[str]) -> str:
+    kinds = list({tables.pattern(name): name for name in reversed(names)}.values())[::-1]
+    examples = ", ".join(repr(words.shortened(name, 80)) for name in kinds[:: len(kinds) // 5 + 1])
+    wider = f"*{match.strip('*')}*"
+    hint = f" Try {wider!r}." * any(fnmatchcase(name, wider) for name in names)
+    return f"No parameter matches {match!r}. The names are like {examples}.{hint}"
 
 
 def _report(source: Any, match: str | None, scales_only: bool) -> Report:
@@ -140,7 +152,10 @@ def _report(source: Any, match: str | None, scales_only: bool) -> Report:
                 measured = None if scales_only else spread.measure(moment.read(file.gather))
                 own = moment.format, moment.source.shape, moment.nbytes, moment.scale
                 rows.append(Row(name, *own, entry.step, group, measured, kind, mixed, buffers))
-    return Report(checkpoint.optimizer, rows, match, memory)
+    why_empty = "Moments come with a parameter's first step."
+    if match is not None and not any(map(chosen, checkpoint.names)):
+        why_empty = _no_match(match, checkpoint.names)
+    return Report(checkpoint.optimizer, rows, memory, why_empty)
 
 
 def inspect(

@@ -28,6 +28,8 @@ COLUMNS = (
     "floor_fraction",
     "nonfinite",
 )
+BLOCK_COLUMNS = ("block_limit_min", "block_limit_max", "resolution", "coarsest")
+"""Further columns for a moment in a block format."""
 ALGORITHM, WHY_NOT = "algorithm", "why_not_"
 """A further column where an optimizer has several algorithms, and the start of the name of one
 where a block format was asked for, as in `why_not_int8`."""
@@ -141,6 +143,10 @@ class Row:
             values += [self.absmax, headroom, self.fraction(spread.zeros), subnormal, floor]
             values.append(spread.nonfinite)
         record = dict.fromkeys(COLUMNS) | dict(zip(COLUMNS, values, strict=False))
+        record |= dict.fromkeys(BLOCK_COLUMNS if self.format.blocked else ())
+        if spread and (blocks := spread.blocks):
+            limits = map(self.decode, (blocks.least_limit, blocks.largest_limit))
+            record |= zip(BLOCK_COLUMNS, (*limits, blocks.resolution, blocks.coarsest), strict=True)
         record |= {ALGORITHM: self.algorithm} if self.mixed else {}
         shown = self.format.blocked or self.why_wider
         return record | ({f"{WHY_NOT}{self.asked}": self.why_wider} if shown else {})

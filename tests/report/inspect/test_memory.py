@@ -9,10 +9,24 @@ from ...helpers import params_of, stored
 from .test_report import calm, stepped
 
 
+def lines(report):
+    return [" ".join(line.split()) for line in str(report).splitlines()]
+
+
 def test_totals():
     report = lp.inspect(stepped(calm()))
     assert (len(report), report.bytes, report.bytes_saved) == (8, 2048, 2048)
-    assert "saving 2.05 kB (50%)" in str(report)
+    assert lines(report)[:9] == [
+        "AdamW at step 1: 8 moments in fp16.",
+        "No tensor is in trouble.",
+        "",
+        "memory here with torch change",
+        "weights 2.05 kB 2.05 kB",
+        "gradients 2.05 kB 2.05 kB",
+        "state 2.05 kB 4.1 kB -50%",
+        "total 6.14 kB 8.19 kB -25%",
+        "bytes a parameter 12.00 16.00",
+    ]
     assert report.findings == []
     assert lp.inspect(stepped(calm(), torch.optim.AdamW)).bytes_saved == 0
 
@@ -20,8 +34,8 @@ def test_totals():
 @pytest.mark.parametrize(
     ("options", "saved", "words"),
     [
-        ({}, 0, "the same as torch's"),
-        ({"extra_weight_bits": 16}, -1024, "1.02 kB of extra weight bits in 3.07 kB, 1.02 kB more"),
+        ({}, 0, "state 2.05 kB 2.05 kB"),
+        ({"extra_weight_bits": 16}, -1024, "state 3.07 kB 2.05 kB +50%"),
     ],
 )
 def test_on_bf16_weights_16_bit_moments_save_nothing(options, saved, words):
@@ -34,7 +48,8 @@ def test_on_bf16_weights_16_bit_moments_save_nothing(options, saved, words):
     assert report.memory == {"weights": 1024, "gradients": 1024, "state": held[0]}
     assert report.torch_memory == {"weights": 1024, "gradients": 1024, "state": held[1]}
     assert (report.bytes, report.bytes_saved) == (held[0], saved)
-    assert words in " ".join(str(report).split()) and "saving" not in str(report)
+    assert words in lines(report)
+    assert ("The state includes 1.02 kB of extra weight bits." in lines(report)) == bool(saved)
     assert lp.inspect(stock.state_dict()).bytes_saved == 0
 
 

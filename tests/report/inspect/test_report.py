@@ -130,7 +130,7 @@ def test_a_copy_of_the_weight_is_not_judged_as_a_moment():
     weight = torch.logspace(-30, 0, 8192).view(64, 128).requires_grad_()
     opt = lp.AdamWScheduleFree([weight], lr=0, moment_dtype="int8", backend="torch")
     report = lp.inspect(train(opt, 1))
-    assert report.findings == [] and "fit fp16" not in str(report)
+    assert report.findings == [] and "fp16" not in str(report)
     assert "fp32 instead of int8 for 1 moment: a copy of the weight" in str(report)
 
 
@@ -141,7 +141,9 @@ def test_match_and_an_optimizer_with_no_state():
         "layer3.weight",
     ]
     assert len(lp.inspect(opt, "head[0]")) == 2
-    assert "matches 'nothing'" in str(lp.inspect(opt, "nothing"))
+    missed, near = (" ".join(str(lp.inspect(opt, glob)).split()) for glob in ("nothing", "layer"))
+    assert missed.endswith("matches 'nothing'. The names are like 'layer0.weight', 'head[0]'.")
+    assert near.endswith("Try '*layer*'.")
     fresh = lp.AdamW([torch.zeros(2, requires_grad=True)])
     report = lp.inspect(fresh)
     assert "no moments" in report._repr_html_()
@@ -157,7 +159,8 @@ def test_a_spike_is_named_and_reset_state_clears_it():
     opt = stepped(grads)
     report = lp.inspect(opt)
     assert troubles(report) == {("layer2.weight", "moment2", k) for k in ("outlier", "floor")}
-    assert "reset_state" in str(report)
+    assert str(report).splitlines()[1] == "1 tensor to look at: layer2.weight."
+    assert str(report).index("reset_state") < str(report).index("absmax")
     opt.reset_state(params_of(opt)[2])
     assert lp.inspect(train(opt, 1)).findings == []
 
@@ -200,7 +203,7 @@ def test_it_predicts_what_fp16_would_do_to_a_stock_optimizer():
     stock = stepped(grads, torch.optim.AdamW)
     report = lp.inspect(stock)
     lines = [line.rstrip(" !") for line in str(report).splitlines() if "moment2  fp32" in line]
-    assert [line.split("  ")[-1].strip() for line in lines] == ["as is", "scaled", "no", "no"]
+    assert [line.split("  ")[-1].strip() for line in lines] == ["no", "as is", "scaled", "no"]
     found = {(each.param, each.kind): each for each in report.findings if each.moment == "moment2"}
     assert found.keys() == {("wide", "unfit"), ("wide", "outlier"), ("under_eps", "harmless")}
 
@@ -245,20 +248,28 @@ def test_many_tensors_stay_readable():
     grads = {name.format(i): torch.randn(4) for i in range(100)}
     grads[name.format(90)][0] = math.inf
     report = lp.inspect(stepped(grads))
-    assert len(repr(report).splitlines()) < 80
-    assert len(re.findall(r"layers\.90\..*!$", repr(report), re.MULTILINE)) == 2
-    assert all(name in str(report) for name in grads)
-    page = Page(report._repr_html_())
-    assert page.tags.count("tr") == 201
-    assert next(text for text in page.texts if text in grads) == name.format(90)
+    rows = [line.split() for line in str(report).splitlines() if line.startswith("model.")]
+    largest = max(grads.keys() - {name.format(90)}, key=lambda key: grads[key].abs().max())
+    assert [row[0] for row in rows] == [name.format(90)] * 2 + [largest] * 2
+    assert [("!" in row, "+98" in row) for row in rows] == [(True, False)] * 2 + [(False, True)] * 2
+    assert "Folded: 98 more tensors" in str(report)
+    assert all(name in str(report.unfolded()) for name in grads)
+    shown, folded = (Page(part).texts for part in report._repr_html_().split("<details>"))
+    assert [text for text in shown if text in grads] == [row[0] for row in rows]
+    assert sum(text in grads for text in folded) == 196
     console = Console(file=io.StringIO(), width=80)
-    console.print(report)
+    console.print(report.unfolded())
     lines = console.file.getvalue().splitlines()
     assert set(grads) <= set(lines)
     assert sum(line.startswith(("  moment1", "  moment2")) for line in lines) == 200
     labels = [label.get_text() for label in report.plot(top=3).axes[0].get_yticklabels()]
     assert len(labels) == 3
     assert any(".9" in label for label in labels)
+
+
+def test_a_table_is_short_even_if_no_names_are_alike():
+    report = lp.inspect(stepped({"w" * length: torch.ones(2) for length in range(1, 31)}))
+    assert str(report).count("moment1") == 20 and "Folded: 10 more tensors" in str(report)
 
 
 @pytest.mark.parametrize("options", [{}, {"second_moment": "linear"}, {"moment_dtype": "fp32"}])
