@@ -38,18 +38,18 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
         process.submit(run_script, script).result()
 
 
-def test_the_demo_learns_with_a_half_and_a_quarter_of_the_state():
+def test_the_demo_learns_with_less_memory_in_every_format():
     command = [sys.executable, "-m", "examples.demo", "--steps", "30"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
-
-    def row(title):
-        cells = re.findall(r"\d[\d.,]*", re.search(f"{title}(.*)", output)[1])
-        return [float(cell.replace(",", "")) for cell in cells]
-
-    (fp32, fp16, int8), (whole, half, quarter) = row("loss, end"), row("state bytes")
-    assert fp32 < 0.7 * row("loss, start")[0]
-    assert fp16 == pytest.approx(fp32, rel=1e-3) and int8 == pytest.approx(fp32, rel=1e-3)
-    assert half == pytest.approx(whole / 2, rel=0.01) and whole / 4 < quarter < 0.28 * whole
+    rows = re.findall(r"^ (?:torch|ours) .*?((?: +[\d.,]+){7}) *$", output, re.MULTILINE)
+    table = [map(float, row.replace(",", "").split()) for row in rows]
+    start, _, end, state, gradients, _, _ = zip(*table, strict=True)
+    assert end[0] < 0.7 * start[0] and end == pytest.approx([end[0]] * 5, rel=1e-3)
+    # The tensors that are too small for blocks add a little.
+    assert [size / state[0] for size in state] == pytest.approx(
+        [1, 0.5, 0.27, 0.14, 0.14], abs=0.005
+    )
+    assert [size / gradients[0] for size in gradients] == pytest.approx([1] * 4 + [0.27], abs=0.005)
     assert "numba" in output and "SCALE_VALUE" in output
 
 
