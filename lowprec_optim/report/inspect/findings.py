@@ -212,8 +212,8 @@ def remarks(rows: Sequence[Row]) -> Iterator[str]:
     for row, times in standings(rows)[:1]:
         if times < (limit := OUTLIER ** (1 + row.squared)):
             yield (
-                f"No {row.moment} is an outlier: the largest, in {printable(row.param)}, is "
-                f"{words.factor(times)} times the median, where {limit:,.0f} would be one."
+                f"No outliers: the largest {row.moment}, in {printable(row.param)}, is "
+                f"{words.factor(times)} times the median (the limit is {limit:,.0f})."
             )
     reasons = Counter((row.dtype, row.asked, row.why_wider) for row in rows if row.why_wider)
     for (dtype, asked, why), count in reasons.items():
