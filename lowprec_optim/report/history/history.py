@@ -33,7 +33,9 @@ class History:
 
     Where the optimizer clips, it also records each gradient's norm before clipping.
     Memory is bounded: from 1,024 samples on, neighbours merge and keep the more alarming one.
-    If the state is sharded, every rank needs a History with the same `every`.
+    If the state is sharded, every rank needs a History with the same `every`. Step numbers follow
+    the optimizer's state, also after a load. A state that cannot be read raises `TypeError`, at the
+    first step at the latest.
 
     Args:
         optimizer: Ours or the class that it replaces, wrapped or not.
@@ -111,7 +113,11 @@ class History:
                 self._writer.append(self._step, sample)
 
     def to_pandas(self) -> Any:
-        """A `pandas.DataFrame` with a row for each sample of each moment."""
+        """A `pandas.DataFrame` with a row for each sample of each moment.
+
+        Where they were recorded, it has the largest `loss` since the last sample, and the
+        parameter's `grad_norm` in the step that had the largest joint norm since then.
+        """
         table = self._timeline.table()
         slots, columns = np.nonzero(table["step"] >= 0)
         cells, keys = table[slots, columns], np.array(list(self._timeline.keys), "O")
@@ -128,8 +134,8 @@ class History:
         Each is a dict of `step`, `param`, `moment`, `factor`, `absmax` and `nonfinite`. First come
         the first inf or NaN, with the factor inf. Then come steps at which the loss or the
         gradients' norm rose by so many times its usual spread; these also have `causes`,
-        `grad_norm` and `loss`. Last come moments whose largest element rose to so many times its
-        usual size.
+        `grad_norm` and `loss`, and their `param` is the first cause or None. Last come moments
+        whose largest element rose to so many times the upper quartile of its last 32 samples.
         """
         if not factor >= SMALLEST_SPIKE:
             raise ValueError(f"factor should be at least {SMALLEST_SPIKE:g}, not {factor!r}.")
