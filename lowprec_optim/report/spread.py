@@ -79,7 +79,7 @@ def _keys(dtype: torch.dtype) -> _Keys:
 
 def measure(stored: Stored) -> Spread:
     """The spread of a moment that is not sharded, on any device."""
-    if isinstance(stored.format, Blockwise):
+    if isinstance(stored.format, Blockwise) and stored.elements.numel():
         return _of_blocks(stored.each(Tensor.cpu), stored.format)
     return _of_all(stored.each(Tensor.cpu) if on_xla(stored.elements) else stored)
 

@@ -123,8 +123,10 @@ def _checkpoint_of(source: Any) -> Checkpoint:
 
 
 def _no_match(match: str, names: Sequence[str]) -> str:
-    kinds = list({tables.pattern(name): name for name in reversed(names)}.values())[::-1]
-    examples = ", ".join(repr(words.shortened(name, 80)) for name in kinds[:: len(kinds) // 5 + 1])
+    kinds: dict[str, str] = {}
+    for name in names:
+        kinds.setdefault(tables.pattern(name), repr(words.shortened(name, 80)))
+    examples = ", ".join(list(kinds.values())[:: len(kinds) // 5 + 1])
     wider = f"*{match.strip('*')}*"
     hint = f" Try {wider!r}." * any(fnmatchcase(name, wider) for name in names)
     return f"No parameter matches {match!r}. The names are like {examples}.{hint}"
