@@ -1,7 +1,8 @@
 """A loop's body as a graph of operations, to be written out in another order than it was traced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -36,14 +37,17 @@ def _original(node: Node) -> Node:
 class Graph:
     """An `Emitter` that records. `nodes` has each operation once, after its operands.
 
-    On the short path, conditions marked with `usually` are true, and go into `assumed`.
+    The uses of `usually` are numbered as they are traced. On the short path their conditions are
+    true, but for those of the `declined` numbers, and go into `assumed`.
     """
 
-    def __init__(self, emitter: Emitter, short: bool = False) -> None:
+    def __init__(
+        self, emitter: Emitter, short: bool = False, declined: Container[int] = ()
+    ) -> None:
         self.e: Any = emitter
-        self.short = short
+        self.short, self._declined, self._hints = short, declined, count()
         self.nodes: dict[object, Node] = {}
-        self.assumed: dict[Node, None] = {}
+        self.assumed: dict[int, Node] = {}
 
     def symbol(self, node: Node) -> Any:
         return Symbol(self, node, node.dtype)
@@ -85,7 +89,9 @@ class Graph:
         return self.operation(op, dtype, nodes)
 
     def _assume(self, condition: Node) -> Node:
-        self.assumed[condition] = None
+        if (number := next(self._hints)) in self._declined:
+            return condition
+        self.assumed[number] = condition
         return self.constant(True, torch.bool)
 
     def _unchanged(self, op: str, nodes: tuple[Node, ...]) -> Node | None:

@@ -8,6 +8,7 @@ both paths give the same bits, so no result depends on which one a tile took.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,8 @@ class TileStep:
         update = program.advance(tensors, list(map(graph.fixed, fixed.coefficients)))
         results = program.encode(update, tensors, self)
         self.results = {k: graph.node(v) for k, v in results.items() if k not in fixed.scalars}
-        self.checks = _strictest(check for each in graph.assumed for check in self._checks(each))
+        self.checks_of = {number: self._checks(each) for number, each in graph.assumed.items()}
+        self.checks = _strictest(chain(*self.checks_of.values()))
 
     def _reduce(self, op: str, sizes: Any) -> Any:
         node = self.graph.node(sizes)

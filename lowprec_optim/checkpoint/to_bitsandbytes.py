@@ -63,6 +63,10 @@ def _group(group: Group, algorithm: Algorithm) -> dict[str, Any]:
 def _state(entry: Entry, tables: Sequence[Tensor], narrow: bool) -> State:
     if not entry.moments:
         return to_stock.extras_of(entry)
+    if entry.complex_dtype:
+        raise CheckpointError(
+            "The checkpoint has a complex parameter, which bitsandbytes cannot step."
+        )
     found = (entry.moments[name] for name in ("moment1", "moment2") if name in entry.moments)
     moments = [moment.read(file.gather).decode().cpu().contiguous() for moment in found]
     # An inf or a NaN would become its block's maximum, and ruin the other elements of the block.

@@ -173,8 +173,7 @@ def descended(w: Tensor, change: Tensor, decay: Tensor) -> Tensor:
 
     `w * (1 - decay)` would round a decay of 1e-7 by a fifth.
     """
-    decayed = w - (change + decay * w)
-    return torch.where(usually(decayed.abs() < math.inf), decayed, w - change)
+    return w - (change + decay * torch.where(usually(w.abs() < math.inf), w, 0.0))
 
 
 def direction(group: Group) -> float:

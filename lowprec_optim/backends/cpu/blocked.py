@@ -1,6 +1,6 @@
 """The loops over one tile that has blocks: the short path, and the full path if a check fails."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial, reduce
 from operator import and_
 from typing import Any
@@ -14,12 +14,13 @@ from ...formats.scaled16 import Scaled16
 from .. import table
 from ..graph import Graph, Node
 from ..tile_step import BLOCK_MIN, REDUCTIONS, TILE_MAX, Fixed, TileStep
-from .chunk import TILE, Chunk, Tile
+from .chunk import BLOCKED_TILE, Chunk, Tile
 from .emitter import FIRST, I64, Span
 from .extreme import BlockExtremes, Extreme
 from .stages import Stages
 
-_BLOCKS = TILE // BLOCK
+_BLOCKS = BLOCKED_TILE // BLOCK
+_LANES = 32
 _FULL_TILES = 15
 """After a tile has failed a check, this many tiles take the full path at once."""
 
@@ -44,12 +45,19 @@ def write(chunk: Chunk, tile: Tile, fixed: Fixed, finish: Finish) -> None:
     b.position_at_end(done)
 
 
+def _saves_nothing(check: Node) -> bool:
+    """Comparing each element's float costs as much as what the short path would leave out. It also
+    moves the work on that float out of the last stage.
+    """
+    return check.extent is Extent.ELEMENT and check.operands[0].dtype == torch.float32
+
+
 class _Path:
     """The short path if there is a block of code to go to `on_failure`, and else the full path."""
 
     def __init__(self, chunk: Chunk, tile: Tile, fixed: Fixed, on_failure: ir.Block | None) -> None:
         self._chunk, self._tile, self._fixed, self._on_failure = chunk, tile, fixed, on_failure
-        self._e, self._b, self._graph = chunk.e, chunk.b, Graph(chunk.e, on_failure is not None)
+        self._e, self._b = chunk.e, chunk.b
         first, stop = (self._b.udiv(i, I64(BLOCK)) for i in (tile.padded_start, tile.padded_stop))
         self._blocks = self._e.up_to(first, stop, _BLOCKS)
         self._block_count = self._b.sub(stop, first)
@@ -57,16 +65,26 @@ class _Path:
         """The first element of the block that is being written out."""
         self._walks = self._e.allocate(BLOCK)
         self._e.store(self._walks, Span(FIRST.index, BLOCK), chunk.across(BLOCK))
-        self._step = TileStep(self._graph, chunk.program, fixed, self._load, cache(self._phase))
+        checks_of = self._trace(declined=()).checks_of
+        self._step = self._trace([n for n in checks_of if any(map(_saves_nothing, checks_of[n]))])
         self._stages = Stages(self._step)
         self._stages.give_memory(self._allocate)
         self._extremes: dict[Node, Extreme] = {}
         self._failures = self._e.allocate(1)
         """Not zero once a check has failed."""
 
-    def _load(self, key: str, span: Span) -> Any:
-        per_block = self._chunk.program.tensors[key].extent is Extent.BLOCK
-        return self._chunk.stream(key, span, 2 * _BLOCKS if per_block else None)
+    def _trace(self, declined: Container[int]) -> TileStep:
+        chunk, self._graph = self._chunk, Graph(self._e, self._on_failure is not None, declined)
+        return TileStep(self._graph, chunk.program, self._fixed, chunk.load, cache(self._phase))
+
+    def _prefetched_in(self, stage: int) -> Iterator[str]:
+        """The tensors whose next tile a stage asks for. Each stage gets about as many bytes."""
+        specs, shares = self._chunk.program.tensors, [0] * (self._stages.last + 1)
+        keys = self._chunk.program.keys(Extent.ELEMENT)
+        for key in sorted(keys, key=lambda key: -specs[key].dtype.itemsize):
+            shares[least := shares.index(min(shares))] += specs[key].dtype.itemsize
+            if least == stage:
+                yield key
 
     def _phase(self, stream: int) -> Any:
         """The sum of a part for the position in the block and a part for the block."""
@@ -85,12 +103,14 @@ class _Path:
         return graph.input(torch.int32, of_element) + shared
 
     def _allocate(self, node: Node) -> ir.Value:
-        size = TILE if node.extent is Extent.ELEMENT else _BLOCKS
+        size = BLOCKED_TILE if node.extent is Extent.ELEMENT else _BLOCKS
         return self._e.allocate(size * max(1, node.dtype.itemsize // 4))
 
     def write(self, finish: Finish) -> None:
         e, b = self._e, self._b
         e.store(self._failures, FIRST, e.number(0, torch.int32))
+        for key in self._chunk.program.keys(Extent.BLOCK):
+            self._chunk.prefetch(key, self._blocks, 4 * _BLOCKS)
         for stage in range(self._stages.last + 1):
             position = Span(FIRST.index, _BLOCKS)
             value = self._compute(stage, self._blocks, position)
@@ -125,12 +145,14 @@ class _Path:
 
             def body(span: Span) -> None:
                 position = Span(b.add(span.index, offset), span.lanes)
+                for key in self._prefetched_in(stage):
+                    chunk.prefetch(key, span, BLOCKED_TILE)
                 value = self._compute(stage, span, position, shared)
                 for node in reductions:
                     self._reduce(node, span, value)
                 self._store(stage, Extent.ELEMENT, span, position, value)
 
-            chunk.elements(self._start, stop, body, 2 * e.width)
+            chunk.elements(self._start, stop, body, _LANES)
             for node in reductions:
                 if isinstance(extreme := self._extremes[node], BlockExtremes):
                     extreme.finish(block)

@@ -20,7 +20,13 @@ from .emitter import FIRST, I8, I32, I64, LLVMEmitter, Span, integers
 
 LANES = 16
 TILE = 2048
+BLOCKED_TILE = 1024
+"""With blocks, more of a tile waits in the cache, and shorter stages overlap better with memory."""
 CHUNK = 2**15
+
+
+def tile_size(program: Program) -> int:
+    return BLOCKED_TILE if program.blocked else TILE
 
 
 class Tile(NamedTuple):
@@ -90,11 +96,14 @@ class Chunk:
     def store(self, key: str, span: Span, value: Any) -> None:
         self.e.store(self.row[key], span, value)
 
-    def stream(self, key: str, span: Span, ahead: int | None = None) -> Any:
-        """Load, and prefetch what lies `ahead`, by default as far as suits the processor."""
-        dtype, ahead = self.program.tensors[key].dtype, ahead or self.e.ahead
+    def prefetch(self, key: str, span: Span, ahead: int) -> None:
+        dtype = self.program.tensors[key].dtype
         for line in range(0, span.lanes, 64 // dtype.itemsize):
             self.e.prefetch(self.row[key], self.b.add(span.index, I64(ahead + line)), dtype)
+
+    def stream(self, key: str, span: Span) -> Any:
+        """Load, and prefetch as far ahead as suits the processor."""
+        self.prefetch(key, span, self.e.ahead)
         return self.load(key, span)
 
     def scalars(self) -> dict[str, Any]:
@@ -114,8 +123,8 @@ class Chunk:
     @contextmanager
     def tiles(self) -> Iterator[Tile]:
         stop = self._up_to(self._start, CHUNK, self.row[table.SIZE])
-        with self.e.loop(self._start, stop, TILE) as position:
-            end = self._up_to(position, TILE, stop)
+        with self.e.loop(self._start, stop, size := tile_size(self.program)) as position:
+            end = self._up_to(position, size, stop)
             yield Tile(position, end, self._element(position), self._element(end))
 
     def _element(self, position: ir.Value) -> ir.Value:
@@ -143,8 +152,9 @@ class Chunk:
 
     def of_tile(self, which: Tile, fmt: Scaled16) -> Span:
         """A moment's position in `SHIFTS`."""
-        within = self.b.udiv(self.b.sub(which.padded_start, self._start), I64(TILE))
-        tile = self.b.add(self.b.mul(self._number, I64(CHUNK // TILE)), within)
+        size = tile_size(self.program)
+        within = self.b.udiv(self.b.sub(which.padded_start, self._start), I64(size))
+        tile = self.b.add(self.b.mul(self._number, I64(CHUNK // size)), within)
         return Span(self._at(tile, self.program.peak_count, self.program.rescaled.index(fmt)))
 
     def _integer(self, array: ir.Value, index: ir.Value) -> ir.Value:

@@ -12,7 +12,7 @@ from ...transaction import Work, Write
 from ..program import Program
 from ..table import Table
 from . import kernel, threads
-from .chunk import CHUNK, TILE, Field
+from .chunk import CHUNK, Field, tile_size
 from .compiler import compiled
 
 _Argument: Any = ctypes.c_int64 * len(Field)
@@ -37,7 +37,7 @@ class CpuLaunch:
             Field.FIRST_CHUNKS: first_chunks,
             Field.PEAKS: np.empty((jobs, moments), np.float32),
             Field.FIRST_SHIFTS: np.empty((jobs, moments), np.int8),
-            Field.SHIFTS: np.empty((chunks, CHUNK // TILE, moments), np.int8),
+            Field.SHIFTS: np.empty((chunks, CHUNK // tile_size(table.program), moments), np.int8),
         }
         self.peaks = torch.from_numpy(self._arrays[Field.PEAKS])
         self._argument = _Argument()
