@@ -56,9 +56,9 @@ class _Emitter:
 
     def largest(self, sizes: Any) -> Any:
         bits: Any = to_bits(sizes)
-        op = bits.handle
-        if runtime.device_type() == "CPU" and not runtime.is_spmd():
-            op = _folded(op)
+        op, shape = bits.handle, list(bits.handle.shape().sizes)
+        if max(shape, default=0) >= _LEAST_FOLDED and not runtime.is_spmd():
+            op = _folded(op, shape.index(max(shape)), Op.max)
         return from_bits(self.symbol(op.reduce_all(self.constant(0, torch.int32), Op.max)))
 
 
@@ -72,17 +72,17 @@ def _broadcast(ops: list[Any]) -> list[Any]:
     ]
 
 
-def _folded(op: Any) -> Any:
-    """The maximum of some slices that cover `op`.
+def _folded(op: Any, dim: int, combine: Any) -> Any:
+    """On a CPU, the extreme of some slices that cover `op` along a dimension.
 
     XLA's CPU compiler writes all of a reduction's operand to memory, but it fuses this.
     """
-    sizes = list(op.shape().sizes)
-    if (longest := max(sizes, default=0)) < _LEAST_FOLDED:
+    if runtime.device_type() != "CPU":
         return op
-    dim, width = sizes.index(longest), -(-longest // _FOLDS)
-    starts = (min(fold * width, longest - width) for fold in range(_FOLDS))
-    return reduce(Op.max, (op.slice_in_dim(start, start + width, dim) for start in starts))
+    length = op.shape().sizes[dim]
+    width = -(-length // _FOLDS)
+    starts = (min(fold * width, length - width) for fold in range(_FOLDS))
+    return reduce(combine, (op.slice_in_dim(start, start + width, dim) for start in starts))
 
 
 def _in_blocks(op: Any) -> Any:
@@ -130,7 +130,8 @@ class _Step:
         return self._walk + self._offsets[stream]
 
     def _reduce(self, sizes: Any, start: float, combine: Any) -> Any:
-        op = sizes.handle.reduce(self.e.constant(start, torch.float32), combine, [2])
+        op = _folded(sizes.handle, 2, combine)
+        op = op.reduce(self.e.constant(start, torch.float32), combine, [2])
         return self.e.symbol(op.reshape([*op.shape().sizes, 1]))
 
     def block_max(self, sizes: Tensor) -> Any:
