@@ -69,6 +69,8 @@ def test_tensors():
     torch_private.foreach_copy([tensor], [torch.tensor([0.0, 3.0, 4.0])])
     assert torch_private.version_of(tensor) > version
     assert torch_private.foreach_norm([tensor], 2, dtype=torch.float64)[0] == 5
+    joined = torch_private.flatten([tensor, torch.eye(2)])
+    assert torch.equal(torch_private.unflatten(joined, [tensor, torch.ones(2, 2)])[1], torch.eye(2))
     assert torch_private.is_zero_tensor(torch._efficientzerotensor(3))
     assert not torch_private.is_zero_tensor(torch.zeros(3))
     assert [t.tolist() for t in torch_private.sparse_parts(tensor.to_sparse())] == [

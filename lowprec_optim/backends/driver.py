@@ -58,10 +58,8 @@ class Launches:
                 table.bind_jobs(batch)
                 self._add_table(key, table)
             else:
-                sharded = bool(key.process_groups)
-                self._all += (
-                    (key.backend.launch(key.program, j, sharded, send), key) for j in batch
-                )
+                launches = key.backend.launch(key.program, batch, bool(key.process_groups), send)
+                self._all += ((launch, key) for launch in launches)
 
     @classmethod
     def of_table(cls, key: BatchKey, table: Table) -> "Launches":

@@ -117,12 +117,15 @@ class Job(NamedTuple):
     coefficients: tuple[float, ...]
 
 
-def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Copy numbers to a device. Only on CUDA is it safe not to wait for the copy to end."""
-    vector = torch.tensor(numbers, dtype=dtype, device="cpu")
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device. Only on CUDA is it safe not to wait for the copy to end."""
     if device.type == "cuda":
-        return vector.to(device, non_blocking=True)
-    return xla.as_data(vector, device)
+        return tensor.to(device, non_blocking=True)
+    return xla.as_data(tensor, device)
+
+
+def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return upload(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 
 Send = Callable[[tuple[float, ...], torch.dtype, torch.device], Tensor]

@@ -4,13 +4,15 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import is_out_of_memory
+from ..tensors import pieces
 from ..tensors.xla import on_xla
+from .joined import JoinedLaunch
 from .program import WEIGHT, Job, Launch, Program, Send
 from .torch_ops import TorchLaunch
 
@@ -23,7 +25,7 @@ _FUSED = {"cpu": "numba", "cuda": "triton"}
 class Backend(NamedTuple):
     name: str
     launch: Callable[..., Any]
-    """Makes a `FusedLaunch` from a table, or else a `Launch` as `_torch_launch` does."""
+    """Makes a `FusedLaunch` from a table, or else launches as `_torch_launches` does."""
 
     @property
     def fused(self) -> bool:
@@ -31,16 +33,31 @@ class Backend(NamedTuple):
         return self.name != "torch"
 
 
-def _torch_launch(program: Program, job: Job, sharded: bool, send: Send) -> Launch:
-    """`sharded` says whether other ranks have a say in the job's peaks."""
-    if on_xla(job.tensors[WEIGHT]) and program.weight_dtype != torch.float64 and not sharded:
+def _torch_launches(
+    program: Program, jobs: Sequence[Job], sharded: bool, send: Send
+) -> Iterator[Launch]:
+    """`sharded` says whether other ranks have a say in the jobs' peaks."""
+    weight = jobs[0].tensors[WEIGHT]
+    if on_xla(weight) and program.weight_dtype != torch.float64 and not sharded:
         from .xla_ops import XlaLaunch
 
-        return XlaLaunch(program, job, send)
-    return TorchLaunch(program, job, sharded, send)
+        yield from (XlaLaunch(program, job, send) for job in jobs)
+        return
+    # Ranks exchange their peaks job by job, and the sizes of their shards differ.
+    alike: dict[object, list[Job]] = {}
+    for index, job in enumerate(jobs):
+        apart = sharded or on_xla(weight) or not job.tensors[WEIGHT].numel()
+        alike.setdefault(index if apart else (job.step, job.coefficients), []).append(job)
+    for each in alike.values():
+        for run in pieces.runs(each, lambda job: job.tensors[WEIGHT].numel(), pieces.limit(weight)):
+            yield (
+                JoinedLaunch(program, run, send)
+                if run[1:]
+                else TorchLaunch(program, run[0], sharded, send)
+            )
 
 
-TORCH = Backend("torch", _torch_launch)
+TORCH = Backend("torch", _torch_launches)
 
 
 def _prepare(name: str, program: Program, device: torch.device) -> Any:

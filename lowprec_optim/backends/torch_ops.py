@@ -35,7 +35,7 @@ def _piece_indices(piece: Piece, loaded: Tensor) -> Tensor:
 
 
 @dataclass
-class _Ops(piecewise.BlockOps):
+class TorchOps(piecewise.BlockOps):
     walk: Tensor
     offsets: Sequence[Tensor]
     shifts: dict[Format, Tensor]
@@ -89,7 +89,7 @@ class TorchLaunch:
     def _writes(self, piece: Piece, shifts: dict[Format, Tensor]) -> Work:
         program, tensors = self._program, piece.load()
         update, self._kept = self._kept or program.advance(tensors, self._coefficients), None
-        ops = _Ops(dither.walk(_piece_indices(piece, tensors[WEIGHT])), self._offsets, shifts)
+        ops = TorchOps(dither.walk(_piece_indices(piece, tensors[WEIGHT])), self._offsets, shifts)
         return [
             Write(piece.views[key].copy_, piece.shaped(key, result))
             for key, result in program.encode(update, tensors, ops).items()

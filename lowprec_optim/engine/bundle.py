@@ -1,5 +1,5 @@
 """Running the stages of several parameters side by side, so that they share launches and
-collectives. A parameter that has no stage, but needs temporaries, is a bundle of one.
+collectives. Parameters that have no stage, but need temporaries, step in bundles too.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,17 +1,19 @@
-"""Choosing which parameters run their stages side by side."""
+"""Choosing which parameters step side by side, of those that need temporaries."""
 
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from ..rules.base import Algorithm
-from ..tensors import cuts, memory, shards
+from ..tensors import cuts, memory, pieces, shards
 
 
 def _numel_limit(param: Tensor, algorithm: Algorithm) -> int:
+    if not algorithm.whole and not algorithm.global_sums:
+        return pieces.limit(param)
     groups = shards.process_groups(param)
     # A CPU has no launches to save, and is slow to get new pages for large temporaries.
-    limit = (2**22 if algorithm.stacks else 2**19) if param.is_cpu and not groups else 2**25
+    limit = 2**22 if param.is_cpu and not groups else 2**25
     for group in groups:
         limit *= group.size()
     return limit
@@ -29,11 +31,5 @@ def bundles(params: Mapping[int, tuple[Tensor, Algorithm]]) -> Iterator[list[int
         key = algorithm, process_groups, shards.local(param).device
         alike.setdefault(index if param in overlapping else key, []).append(index)
     for indices in alike.values():
-        limit, bundle, numel = _numel_limit(*params[indices[0]]), list[int](), 0
-        for index in indices:
-            if bundle and numel + params[index][0].numel() > limit:
-                yield bundle
-                bundle, numel = [], 0
-            bundle.append(index)
-            numel += params[index][0].numel()
-        yield bundle
+        limit = _numel_limit(*params[indices[0]])
+        yield from pieces.runs(indices, lambda index: params[index][0].numel(), limit)

@@ -51,9 +51,11 @@ class Plan:
             if len(fused) < len(indices):
                 # Another rank may fuse other shards, and all have to order their peaks alike.
                 fused = [] if key.process_groups else fused
-                self.batches += (
-                    Batch([i], key.process_groups) for i in sorted({*indices} - {*fused})
-                )
+                rest = {
+                    i: (params[i], rows[i].kind.algorithm) for i in sorted({*indices} - {*fused})
+                }
+                together = ([i] for i in rest) if key.process_groups else bundles(rest)
+                self.batches += (Batch(each, key.process_groups) for each in together)
             if fused:
                 self._add_fused(key, fused, rows, setting_of)
         self.tasks = self._tasks(params)

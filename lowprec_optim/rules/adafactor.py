@@ -88,7 +88,8 @@ def whole(p: Whole) -> Stage:
         u = yield Preview(Rule(normalize, averaging))
     else:
         g, (*outer, down, across) = p.grad(), range(len(p.shape))
-        u = results["normalized"] = p.scratch().copy_(g).square_()
+        u = results["normalized"] = p.scratch()
+        torch.square(g if g.dtype == u.dtype else u.copy_(g), out=u)
         rows, columns = (*outer, down), (*outer, across)
         row, col = yield Totals([(u.sum(dim=across), rows), (u.sum(dim=down), columns)])
         if count:

@@ -149,8 +149,6 @@ class Algorithm:
     previews lasts only until it yields again."""
     advance: Callable[[Sequence[Group], Mapping[str, float]], list[Group]] | None = None
     """The settings that change in each group with a step, given the groups and those sums."""
-    stacks: bool = False
-    """Whether its stage works on stacks of tensors, which are faster than one at a time."""
     skips_idle_rows: Callable[[Group], bool] | None = None
     """Set if the algorithm takes sparse gradients. It tells whether, with a group's settings, the
     rows that have no gradient stay as they are."""

@@ -88,5 +88,4 @@ ALGORITHM = Algorithm(
     markers=frozenset({"ns_steps", "ns_coefficients"}),
     whole=whole,
     restarts_silently=True,
-    stacks=True,
 )

@@ -1,11 +1,14 @@
 """Walking large tensors in pieces, so that temporaries stay small."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from .xla import on_xla
+
+_Item = TypeVar("_Item")
 
 
 def limit(tensor: Tensor) -> int:
@@ -13,6 +16,18 @@ def limit(tensor: Tensor) -> int:
     if on_xla(tensor):
         return tensor.numel()
     return 2**18 if tensor.is_cpu else 2**21
+
+
+def runs(items: Iterable[_Item], numel: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
+    """Runs of items with at most so many elements in all. A larger item is a run of its own."""
+    run, total = list[_Item](), 0
+    for item in items:
+        if run and total + numel(item) > most:
+            yield run
+            run, total = [], 0
+        run.append(item)
+        total += numel(item)
+    yield run
 
 
 def in_memory_order(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
