@@ -42,9 +42,11 @@ KERNELS = ("update", "update_unusual", "update_edges", "rescale")
 
 def threads(program: Program, name: str) -> int:
     """The threads of an instance. Each thread of a block repeats the work on the block's numbers,
-    so fewer are quicker, but only the short path has the registers for two vectors a thread.
+    so fewer are quicker. Only the short path on narrow tensors has the registers for two vectors a
+    thread, and only there is arithmetic the limit.
     """
-    return TILE // VECTOR // (2 if program.blocked and name == "update" else 1)
+    width = sum(program.tensors[key].dtype.itemsize for key in program.keys(Extent.ELEMENT))
+    return TILE // VECTOR // (2 if program.blocked and name == "update" and width <= 6 else 1)
 
 
 def source(program: Program, nvidia: bool) -> str:
