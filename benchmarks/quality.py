@@ -24,10 +24,8 @@ from .peers import (
     INT8,
     OURS,
     RESULTS,
-    TORCHAO,
     TORCHAO4,
     Factory,
-    PlainScheme,
     lazy,
     print_table,
     record,
@@ -35,8 +33,7 @@ from .peers import (
 
 Losses = dict[str, float]
 FP32, BF16 = torch.float32, torch.bfloat16
-BASE, PACKED = "fp32", f"{INT8}, int8 gradients"
-SMALLEST = f"{INT4}, int8 gradients, bf16 weights"
+BASE = "fp32"
 
 
 def _muon(params: Iterable[torch.Tensor], **options: Any) -> torch.optim.Optimizer:
@@ -49,51 +46,21 @@ def _muon(params: Iterable[torch.Tensor], **options: Any) -> torch.optim.Optimiz
 
 
 _ADAFACTOR = {"relative_step": False, "scale_parameter": False, "beta1": 0.9}
-_STOCHASTIC = {"bf16_stochastic_round": True}
-_SMALL = {name: ADAMW[name] for name in (OURS, INT8, INT4, BNB, TORCHAO, TORCHAO4)}
 ADAMW_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     BASE: (ADAMW[FUSED], FP32),
-    "ours bf16": (ADAMW["ours bf16"], FP32),
-    "Paddle's plain scheme": (partial(PlainScheme, fused=True), FP32),
-    **{name: (make, FP32) for name, make in _SMALL.items()},
-    **{f"{name}, bf16 weights": (make, BF16) for name, make in _SMALL.items()},
-    PACKED: (partial(ADAMW[INT8], grad_dtype="int8"), FP32),
-    f"{PACKED}, bf16 weights": (partial(ADAMW[INT8], grad_dtype="int8"), BF16),
-    "torch, bf16 weights": (ADAMW["torch default"], BF16),
-    "ours fp16, bf16 weights + 8 bits": (partial(ADAMW[OURS], extra_weight_bits=8), BF16),
-    **{
-        f"{name}, bf16 weights, stochastic": (partial(ADAMW[name], **_STOCHASTIC), BF16)
-        for name in (TORCHAO, TORCHAO4)
-    },
-    SMALLEST: (partial(ADAMW[INT4], grad_dtype="int8"), BF16),
+    **{name: (ADAMW[name], FP32) for name in (OURS, INT8, INT4, BNB, TORCHAO4)},
+    **{f"{name}, bf16 weights": (ADAMW[name], BF16) for name in (INT8, BNB, "torch default")},
+    f"{INT4}, int8 gradients, bf16 weights": (partial(ADAMW[INT4], grad_dtype="int8"), BF16),
 }
 ADAFACTOR_RUNS = {
     BASE: (lazy("transformers.optimization", "Adafactor", **_ADAFACTOR), FP32),
     OURS: (partial(lp.Adafactor, moment_dtype="fp16", **_ADAFACTOR), FP32),
-    "ours bf16": (partial(lp.Adafactor, moment_dtype="bf16", **_ADAFACTOR), FP32),
+    INT8: (partial(lp.Adafactor, moment_dtype="int8", **_ADAFACTOR), FP32),
 }
 MUON_RUNS: dict[str, tuple[Factory, torch.dtype]] = {
     run: (partial(_muon, moment_dtype=run.removeprefix("ours ")), FP32)
     for run in (BASE, OURS, INT8, INT4)
 }
-
-
-def _runs(*names: str) -> dict[str, tuple[Factory, torch.dtype]]:
-    """These runs, with the reference and the 4-bit runs, which every study of AdamW has."""
-    four = INT4, TORCHAO4, f"{INT4}, bf16 weights", f"{TORCHAO4}, bf16 weights, stochastic"
-    return {name: ADAMW_RUNS[name] for name in (BASE, *names, *four)}
-
-
-_ON_BF16 = ("torch, bf16 weights", "ours fp16, bf16 weights")
-_SIXTEEN = _runs(OURS, "ours bf16", "Paddle's plain scheme", *_ON_BF16)
-_EIGHT = _runs(INT8, BNB, TORCHAO)
-_EIGHT_ON_BF16 = _runs(
-    f"{INT8}, bf16 weights",
-    f"{BNB}, bf16 weights",
-    f"{TORCHAO}, bf16 weights, stochastic",
-    "torch, bf16 weights",
-)
-_PACKED = _runs(PACKED, f"{PACKED}, bf16 weights", SMALLEST)
 
 
 class Study(NamedTuple):
@@ -106,27 +73,17 @@ class Study(NamedTuple):
     """If there are several, the norm of their mean gradient is clipped to 1."""
 
 
-SHORT_STUDIES = {
-    "high-learning-rate": Study(tasks.small_language_model, _EIGHT, 800, 1e-2, 3),
-    "bf16-weights": Study(tasks.small_language_model, _EIGHT_ON_BF16, 1000, 1e-3, 3),
-    "rare-tokens": Study(tasks.word_model, _EIGHT, 800, 3e-3, 3),
-    "long-run": Study(tasks.small_language_model, _EIGHT, 6000, 2e-3, 1),
-    "accumulation": Study(tasks.small_language_model, _PACKED, 400, 3e-3, 3, micro_batches=8),
+STUDIES = {
+    "distilgpt2": Study(tasks.distilgpt2, ADAMW_RUNS, 60, 5e-5, 1),
+    "high-learning-rate": Study(tasks.small_language_model, ADAMW_RUNS, 800, 1e-2, 3),
+    "low-learning-rate": Study(tasks.small_language_model, ADAMW_RUNS, 2000, 5e-5, 1),
+    "long-run": Study(tasks.small_language_model, ADAMW_RUNS, 6000, 2e-3, 1),
+    "accumulation": Study(tasks.small_language_model, ADAMW_RUNS, 400, 3e-3, 3, micro_batches=8),
+    "rare-tokens": Study(tasks.word_model, ADAMW_RUNS, 800, 3e-3, 3),
+    "digits": Study(tasks.digits, ADAMW_RUNS, 600, 1e-3, 3),
     "muon": Study(tasks.small_language_model, MUON_RUNS, 800, 3e-3, 3),
-    "distilgpt2-accumulation": Study(tasks.distilgpt2, _PACKED, 20, 1e-4, 1, micro_batches=8),
-    # The peers take seconds a step at this size on a CPU.
-    "distilgpt2-short": Study(tasks.distilgpt2, _EIGHT | _EIGHT_ON_BF16, 60, 5e-5, 1),
-}
-LONG_STUDIES = {
-    "language-model": Study(tasks.language_model, _SIXTEEN | _runs(BNB), 3000, 2e-3, 3),
-    "digits": Study(tasks.digits, _SIXTEEN | _runs(BNB), 600, 1e-3, 3),
-    "distilgpt2": Study(tasks.distilgpt2, _SIXTEEN, 200, 5e-5, 1),
     "t5-small": Study(tasks.t5_small, ADAFACTOR_RUNS, 100, 3e-4, 1),
-    "low-learning-rate": Study(
-        tasks.language_model, _runs(*_ON_BF16, "ours fp16, bf16 weights + 8 bits"), 2000, 5e-5, 1
-    ),
 }
-STUDIES = SHORT_STUDIES | LONG_STUDIES
 
 
 def train(study: Study, run: str, seed: int) -> Losses:
@@ -177,7 +134,7 @@ def report(name: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(SHORT_STUDIES))
+    parser.add_argument("--studies", nargs="*", choices=STUDIES, default=list(STUDIES))
     parser.add_argument("--runs", nargs="+", default=[""], help="only those whose names begin so")
     args = parser.parse_args()
     for name in args.studies:

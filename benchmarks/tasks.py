@@ -35,14 +35,10 @@ def _rare(tokens: Sequence[int], batches: list[Batch]) -> list[Batch]:
     ]
 
 
-def language_model(seed: int, width: int = 96, batch_size: int = 8) -> Task:
-    text = Windows(reference_manual().encode(), COLLATE, batch_size)
-    held_out = Windows(text.tokens, COLLATE).held_out(48)
-    return Task(TinyLM(width), lambda step: text.training(step, seed), held_out)
-
-
 def small_language_model(seed: int) -> Task:
-    return language_model(seed, width=64, batch_size=4)
+    text = Windows(reference_manual().encode(), COLLATE, 4)
+    held_out = Windows(text.tokens, COLLATE).held_out(48)
+    return Task(TinyLM(64), lambda step: text.training(step, seed), held_out)
 
 
 def word_model(seed: int) -> Task:

@@ -23,7 +23,7 @@ from .schedule import Schedule
 
 def options(program: Program, name: str, nvidia: bool, warp_size: int) -> dict[str, Any]:
     # NVIDIA's assembler would otherwise take more registers, which leaves fewer threads running.
-    limit = {"maxnreg": 96} if name == "update" and nvidia else {}
+    limit = {"maxnreg": 96} if program.blocked and name == "update" and nvidia else {}
     return limit | {
         "num_warps": kernel.threads(program, name) // warp_size,
         "enable_fp_fusion": False,  # The graph has fused what is to be fused.
