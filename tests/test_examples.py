@@ -38,6 +38,17 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
         process.submit(run_script, script).result()
 
 
+def test_the_links_in_the_docs_lead_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")):
+        for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+                slugs = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in slugs, (page.name, path, anchor)
+
+
 def test_the_demo_learns_with_less_memory_in_every_format():
     command = [sys.executable, "-m", "examples.demo", "--steps", "30"]
     output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
