@@ -11,6 +11,39 @@ from ..state.keys import STAMP, STEP, stock_keys
 
 _ADAM_SETTINGS = {"lr", "betas", "eps", "weight_decay"}
 
+FOREIGN_SWITCHES = {
+    "correct_bias": True,
+    "bias_correction": True,
+    "caution": False,
+    "corrected_weight_decay": False,
+    "clipping_threshold": None,
+    "inner_momentum": 0,
+}
+"""Settings by which other libraries vary our algorithms, and the values that leave them as ours."""
+_LOOKALIKES = {
+    "AdaBelief": {"exp_avg_var"},
+    "AdamP or SGDP": {"wd_ratio"},
+    "ADOPT": {"clip_exp"},
+    "LAMB or NovoGrad": {"grad_averaging"},
+    "LARS": {"trust_coeff"},
+    "RMSpropTF": {"lr_in_momentum"},
+    "timm's Adafactor": {"eps_scale"},
+    "timm's Muon": {"conv_mode"},
+    "SGDW": {"caution", "dampening"},
+}
+"""Algorithms that have the markers of one of ours, and the settings or state that show them."""
+
+
+def _check_no_lookalike(group: Group, keys: set[str]) -> None:
+    found = [name for name, signs in _LOOKALIKES.items() if signs <= {*group, *keys}]
+    # timm's NAdamW has the state of its AdamW, and all of its settings but one.
+    if group.keys() >= {*_ADAM_SETTINGS, "caution", "maximize"} and "amsgrad" not in group:
+        found.append("NAdamW")
+    if found:
+        raise CheckpointError(
+            f"The checkpoint is of {found[0]}, an algorithm that lowprec_optim does not have."
+        )
+
 
 def _is_stock(algorithm: Algorithm, group: Group, keys: set[str], loading: bool) -> bool:
     """Whether another library's group, whose states have these keys, is of an algorithm."""
@@ -61,6 +94,8 @@ def algorithms(
     for group in groups:
         # Release 0.1 recorded nothing in state dicts, and distributed checkpointing drops it.
         ours = STAMP in keys or "moment_dtype" in group or group.keys() >= rules.MUON_ADAMW
+        if not ours:
+            _check_no_lookalike(group, own)
         candidates = filter(None, (loading, *rules.ALGORITHMS.values()))
         stock = (each for each in candidates if _is_stock(each, group, own, each is loading))
         if (algorithm := rules.marked(group) if ours else next(stock, None)) is None:

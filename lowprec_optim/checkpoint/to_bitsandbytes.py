@@ -17,14 +17,12 @@ from ..rules import adam, lion
 from ..rules.base import Algorithm, Group
 from ..state.entry import Entry, State
 from ..state.keys import STEP
-from . import file, to_stock
+from . import file, identify, to_stock
 from .contents import Checkpoint
 from .foreign import bitsandbytes, codebook
 
 _MIN_8BIT_SIZE = 4096
-_VARIANTS: dict[str, object] = {"amsgrad": False, "maximize": False, "caution": False}
-_VARIANTS |= {"correct_bias": True, "bias_correction": True}
-_VARIANTS |= {"corrected_weight_decay": False, "clip_exp": None}
+_VARIANTS = {"amsgrad": False, "maximize": False, **identify.FOREIGN_SWITCHES}
 """Settings that bitsandbytes would ignore, and the values with which that changes nothing."""
 _DROPPED = {*OPTIONS, *_VARIANTS, lion.DECAY_LR, "decoupled_weight_decay"}
 _DROPPED |= {"foreach", "fused", "capturable", "differentiable"}

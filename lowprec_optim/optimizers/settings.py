@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..checkpoint.identify import FOREIGN_SWITCHES
 from ..engine.checks import check_param
 from ..formats.options import OPTIONS, Options, parse_option
 from ..rules.base import Algorithm, Group
@@ -32,16 +33,6 @@ _MISPLACED = {
     "since each rank's optimizer sees only some gradients: use clip_grad_norm_.",
     "optim_bits": "counts only when the group is added. Set its moment_dtype instead.",
 }
-_FOREIGN_SWITCHES = {
-    "correct_bias": True,
-    "bias_correction": True,
-    "caution": False,
-    "corrected_weight_decay": False,
-    "inner_momentum": 0,
-    # Only timm's ADOPT, LARS and RMSpropTF have these. Their moments mean something else.
-    **dict.fromkeys(("clip_exp", "trust_coeff", "lr_in_momentum")),
-}
-"""Settings by which other libraries vary our algorithms, and the values that leave them as ours."""
 _NOT_LOADED = ("params", "foreach", "fused", *_UNSUPPORTED)
 
 
@@ -118,7 +109,7 @@ def _dtype_by_optim_bits(group: Group, defaults: Group) -> str:
 
 
 def check_no_foreign_switch(group: Group, defaults: Group) -> None:
-    for key, usual in _FOREIGN_SWITCHES.items():
+    for key, usual in FOREIGN_SWITCHES.items():
         if key not in defaults and group.get(key, usual) != usual:
             raise ValueError(f"{key}={group[key]!r} is a variant that lowprec_optim does not have.")
 

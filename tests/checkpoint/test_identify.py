@@ -81,6 +81,25 @@ def test_another_algorithm_with_betas_is_called_unknown(settings, keys):
             read(saved)
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"wd_ratio": 0.1, "delta": 0.1}, "is of AdamP"),
+        ({"clip_exp": None}, "is of ADOPT"),
+        ({"caution": False, "maximize": False}, "is of NAdamW"),
+        ({"amsgrad": False, "clipping_threshold": 1.0}, "clipping_threshold=1.0"),
+    ],
+)
+def test_another_algorithm_with_adams_state_is_refused(settings, message, tmp_path):
+    saved, opt = train(built(torch.optim.AdamW), 1).state_dict(), built(lp.AdamW)
+    saved["param_groups"] = [{**ADAM, **settings, "params": [0, 1]}]
+    with pytest.raises(lp.CheckpointError, match=message):
+        opt.load_state_dict(saved)
+    with pytest.raises(lp.CheckpointError, match=message):
+        lp.convert(saved, tmp_path / "optimizer.pt", "bitsandbytes")
+    assert not opt.state and not list(tmp_path.iterdir())
+
+
 def test_our_own_record_beats_the_settings():
     opt = train(built(lp.Lion), 1)
     opt.param_groups[0].update(amsgrad=False, eps=1e-8)

@@ -142,6 +142,18 @@ def test_another_algorithm_is_refused_by_name(cls, options, message, converted, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("moment_dtype", [None, "fp16", "int4"])
+def test_a_complex_parameter_is_refused(moment_dtype, converted, tmp_path):
+    param = torch.ones(64, 64, dtype=torch.complex64, requires_grad=True)
+    ours = {"moment_dtype": moment_dtype, "backend": "torch"}
+    opt = lp.AdamW([param], **ours) if moment_dtype else torch.optim.AdamW([param])
+    param.grad = torch.ones_like(param)
+    opt.step()
+    with pytest.raises(lp.CheckpointError, match="complex parameter"):
+        converted(opt)
+    assert not list(tmp_path.iterdir())
+
+
 def test_extra_weight_bits_are_not_lost_in_silence(converted, tmp_path):
     opt = trained(params=[torch.ones(8).bfloat16().requires_grad_()], extra_weight_bits=8)
     with pytest.warns(UserWarning, match="bitsandbytes has no place for extra weight bits"):

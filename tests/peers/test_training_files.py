@@ -73,19 +73,34 @@ for name in sys.argv[2:]:
     torch.save([before, train(opt, 3, 4).param_groups[0]["params"]], f"{sys.argv[1]}/{name}.run")
 """
 SAME = {"adamw": lp.AdamW, "adamwlegacy": lp.AdamW, "sgd": lp.SGD, "lion": lp.Lion}
-VARIANTS = {"adopt": lp.AdamW, "lars": lp.SGD, "rmsproptf": lp.RMSprop}
+OTHERS = {
+    "adabelief": (lp.AdamW, "AdaBelief"),
+    "adafactor": (lp.Adafactor, "timm's Adafactor"),
+    "adamp": (lp.AdamW, "AdamP"),
+    "adopt": (lp.AdamW, "ADOPT"),
+    "lamb": (lp.AdamW, "LAMB"),
+    "lars": (lp.SGD, "LARS"),
+    "muon": (lp.AdamW, "timm's Muon"),
+    "nadamw": (lp.AdamW, "NAdamW"),
+    "novograd": (lp.AdamW, "LAMB or NovoGrad"),
+    "rmsproptf": (lp.RMSprop, "RMSpropTF"),
+    "sgdw": (lp.SGD, "SGDW"),
+}
 
 
 def test_timms_files_resume_or_are_refused_by_name(tmp_path):
-    result = run_python(WITHOUT_TORCHVISION + TIMM, tmp_path, *SAME, *VARIANTS)
+    result = run_python(WITHOUT_TORCHVISION + TIMM, tmp_path, *SAME, *OTHERS)
     assert result.returncode == 0, result.stderr
-    for name, cls in (SAME | VARIANTS).items():
+    for name, cls in SAME.items():
         before, after = torch.load(tmp_path / f"{name}.run")
         lp.convert(tmp_path / f"{name}.pth.tar", tmp_path / name, "fp32")
         opt = cls([t.requires_grad_() for t in before])
-        if name in VARIANTS:
-            with pytest.raises(lp.CheckpointError, match="is a variant"):
-                lp.load(opt, tmp_path / name)
-        else:
-            lp.load(opt, tmp_path / name)
-            assert (weights(train(opt, 3, 4)) - flat(after)).abs().max() < 1e-6, name
+        lp.load(opt, tmp_path / name)
+        assert (weights(train(opt, 3, 4)) - flat(after)).abs().max() < 1e-6, name
+    for name, (cls, called) in OTHERS.items():
+        path, (before, _) = tmp_path / f"{name}.pth.tar", torch.load(tmp_path / f"{name}.run")
+        with pytest.raises(lp.CheckpointError, match=f"is of {called}"):
+            lp.convert(path, tmp_path / name, "fp32")
+        opt = cls([t.requires_grad_() for t in before])
+        with pytest.raises(lp.CheckpointError, match=f"is of {called}"):
+            opt.load_state_dict(torch.load(path, weights_only=False)["optimizer"])
