@@ -54,6 +54,21 @@ def test_a_script_gets_our_classes_its_arguments_and_its_exit_code(tmp_path):
     assert "replaced torch.optim.AdamW: moments in bf16, " in line
 
 
+def test_classes_are_replaced_after_torch_compile_has_run(tmp_path):
+    code = """
+        import torch
+        p = torch.ones(3, 3, requires_grad=True)
+        torch.compile(torch.sum, backend="eager")(p).backward()
+        for name in ("Adam", "AdamW", "Muon", "RMSprop", "SGD"):
+            opt = getattr(torch.optim, name)([p], **({"momentum": 0.9} if name == "SGD" else {}))
+            opt.step()
+            values = opt.state_dict()["state"][0].values()
+            assert torch.float16 in [getattr(value, "dtype", None) for value in values], name
+    """
+    result = launch(tmp_path, code, *RUN, "--moment-dtype", "fp16", "scripts/train.py")
+    assert result.returncode == 0 and "not replaced" not in result.stderr, result.stderr
+
+
 def test_child_interpreters_get_our_classes_and_an_error_keeps_its_traceback(tmp_path):
     code = """
         import subprocess, sys

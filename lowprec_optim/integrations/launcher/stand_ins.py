@@ -38,10 +38,17 @@ def _obstacles(group: dict[str, Any]) -> Iterator[str]:
             yield f"{kind} parameters"
 
 
+def _overrides_init_group(cls: Any) -> bool:
+    """torch.compile puts a wrapper of the stock method on each stand-in, which is no override."""
+    if (method := vars(cls).get(INIT_GROUP)) and "stock" in vars(cls):
+        return inspect.unwrap(method) is not inspect.unwrap(getattr(cls.stock, INIT_GROUP))
+    return method is not None
+
+
 def _needs_internals(cls: Any) -> str | None:
     """Subclasses of torch's classes often override or call a private method that ours lack."""
     code = getattr(inspect.unwrap(cls.step), "__code__", None)
-    overrides = any(INIT_GROUP in vars(c) for c in cls.__mro__ if c not in cls.ours.__mro__)
+    overrides = any(_overrides_init_group(c) for c in cls.__mro__ if c not in cls.ours.__mro__)
     if overrides or INIT_GROUP in getattr(code, "co_names", ()):
         return f"{cls.__name__}'s use of {INIT_GROUP}"
     return None
