@@ -54,7 +54,7 @@ def _zeros(layout: Layout, count: int) -> Arrays:
 
 
 def _bytes(layout: Layout, param: Tensor) -> int:
-    return sum(fmt.nbytes(param.shape) for fmt in layout.formats)
+    return sum(fmt.nbytes(fmt.buffer.shape(param.shape)) for fmt in layout.formats)
 
 
 def _shows_gradient_sizes(moment: Stored) -> tuple[bool, bool]:

@@ -55,6 +55,18 @@ def test_it_is_near_the_true_error(name, shapes, options, start):
     assert all(true)
 
 
+@pytest.mark.parametrize("options", [{}, ADAFACTOR])
+def test_adafactors_factors_are_counted_at_their_own_size(options):
+    shapes = [(3, 32, 128), (4100,)]
+    opt = stock(shapes, lp.Adafactor, **options)
+    audit = lp.Audit(opt)
+    train(opt, 2)
+    for name in FORMATS:
+        twin = train(stock(shapes, lp.Adafactor, moment_dtype=name, **options), 1)
+        found = sum(row["bytes"] for row in audit.to_records() if row["moment_dtype"] == name)
+        assert found == sum(row["bytes"] for row in lp.inspect(twin).to_records()), name
+
+
 @CASES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_exact_moments_follow_ours_and_the_stock_class_which_train_as_without(
