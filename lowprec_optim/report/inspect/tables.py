@@ -101,7 +101,7 @@ def _cells(row: Row, alike: int) -> dict[str, str]:
         "shape": "x".join(map(str, row.shape)) or "()",
         "alike": f"+{alike:,}" if alike else "",
         "bytes": words.size(row.bytes),
-        "scale": "" if idle_scale else words.scale(row.scale),
+        "scale": "" if idle_scale else words.scale(row.scale) + " (off)" * (row.scale <= 0),
         **(_statistics(row) if row.spread else {}),
         "algorithm": row.algorithm * row.mixed,
     }

@@ -187,6 +187,10 @@ def test_inspect_shows_the_moments_and_convert_asks_for_the_model(name, tmp_path
         lp.convert(PADDLE / name, tmp_path / "out", "int8")
 
 
+def test_a_scale_that_paddle_does_not_apply_is_shown_as_off():
+    assert " -1 (off) " in str(lp.inspect(PADDLE / "unified"))
+
+
 def test_inspect_shows_scales_and_second_moments_that_were_rounded_to_zero():
     state, key = read("with_scale_keys.pdopt"), f"{WEIGHT}_moment2_0"
     stored = state[key][1].copy()

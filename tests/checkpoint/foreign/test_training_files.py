@@ -9,7 +9,7 @@ from torch import nn
 
 import lowprec_optim as lp
 
-from ...helpers import assert_same, params_of, randn, train, weights
+from ...helpers import assert_same, params_of, randn, snapshot, train, weights
 
 SHAPES = [(4, 6), (8, 4), (4, 6), (5,)]
 
@@ -130,6 +130,20 @@ def test_a_filter_whose_steps_would_change_size_needs_consent():
         muon_adamw(shapes).load_state_dict(saved)
     (opt := muon_adamw(shapes, adjust_lr_fn="original")).load_state_dict(saved)
     assert len(opt.state) == 4
+
+
+@pytest.mark.parametrize("moment_dtype", ["fp32", "bf16", "fp16", "int8", "int4"])
+def test_our_state_is_refused_after_ultralytics_has_cast_it_to_fp16(moment_dtype):
+    opt = lp.AdamW(
+        [torch.ones(64, 64).requires_grad_()], moment_dtype=moment_dtype, backend="torch"
+    )
+    saved, before = copy.deepcopy(train(opt, 2).state_dict()), snapshot(opt)
+    for key, value in (state := saved["state"][0]).items():
+        if key != "step" and getattr(value, "dtype", None) is torch.float32:
+            state[key] = value.half()
+    with pytest.raises(lp.CheckpointError, match="cast on the way"):
+        opt.load_state_dict(saved)
+    assert_same(snapshot(opt), before)
 
 
 def test_ultralytics_musgd_is_not_taken_for_muon():
