@@ -134,7 +134,9 @@ def family() -> None:
     formats, rows = ("int4", "int8", "bf16", "fp16"), []
     samples = [replayed(trace) for trace in distilgpt2().values()]
     # Orthogonalising depends on the whole matrix, which a sample of its rows does not show.
-    hidden = recorded(tasks.small_language_model, 2e-3, *(f"{n}.weight" for n in _HIDDEN), whole=True)
+    hidden = recorded(
+        tasks.small_language_model, 2e-3, *(f"{n}.weight" for n in _HIDDEN), whole=True
+    )
     pairs = {name: pair for name, pair in FAMILY.items() if name not in ("Adafactor", "MuonAdamW")}
     pairs["AdamW with amsgrad"] = FAMILY["AdamW"]._replace(options={"amsgrad": True})
     # Replayed gradients never turn, so Prodigy's step size would grow without end.

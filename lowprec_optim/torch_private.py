@@ -24,6 +24,8 @@ is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 """Whether a tensor is a ZeroTensor, which has no memory and cannot be changed."""
 flatten, unflatten = torch._C._nn.flatten_dense_tensors, torch._C._nn.unflatten_dense_tensors
 """Lay tensors end to end in a vector, and view its parts in their shapes. None may be empty."""
+without_autocast = torch._C._DisableAutocast
+"""A context that switches autocast off for every kind of device."""
 foreach_copy = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 lazy_clone = torch._lazy_clone

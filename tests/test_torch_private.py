@@ -69,6 +69,8 @@ def test_tensors():
     torch_private.foreach_copy([tensor], [torch.tensor([0.0, 3.0, 4.0])])
     assert torch_private.version_of(tensor) > version
     assert torch_private.foreach_norm([tensor], 2, dtype=torch.float64)[0] == 5
+    with torch.autocast("cpu"), torch_private.without_autocast():
+        assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
     joined = torch_private.flatten([tensor, torch.eye(2)])
     assert torch.equal(torch_private.unflatten(joined, [tensor, torch.ones(2, 2)])[1], torch.eye(2))
     assert torch_private.is_zero_tensor(torch._efficientzerotensor(3))

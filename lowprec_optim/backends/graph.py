@@ -31,14 +31,21 @@ class Node:
 
 
 def _original(node: Node) -> Node:
-    return node.operands[0] if node.op == "same" else node
+    """Look through an operation that returns its operand: a settled `where`, or a product with 1.
+
+    Such a node is made at all only so that a sum sees the same operations on both paths, and so
+    fuses with the same product.
+    """
+    is_idle = node.op == "settled" or (node.op == "mul" and node.operands[1].number == 1)
+    return node.operands[0] if is_idle else node
 
 
 class Graph:
     """An `Emitter` that records. `nodes` has each operation once, after its operands.
 
-    The uses of `usually` are numbered as they are traced. On the short path their conditions are
-    true, but for those of the `declined` numbers, and go into `assumed`.
+    On the short path, each condition marked with `usually` counts as true, and goes into `assumed`
+    under the number of its turn. A backend that gains nothing from some of them traces again, with
+    their numbers as `declined`.
     """
 
     def __init__(
@@ -66,9 +73,8 @@ class Graph:
 
     def constant(self, number: float, dtype: torch.dtype) -> Node:
         if (key := (repr(number), dtype)) not in self.nodes:
-            self.nodes[key] = self.fixed(
-                Symbol(self.e, self.e.constant(number, dtype), dtype)
-            ).handle
+            value = Symbol(self.e, self.e.constant(number, dtype), dtype)
+            self.nodes[key] = self.fixed(value).handle
             self.nodes[key].number = number
         return self.nodes[key]
 
@@ -83,9 +89,9 @@ class Graph:
         nodes = tuple(map(_original, nodes))
         if op == "usually":
             return self._assume(*nodes) if self.short else nodes[0]
-        if same := self._unchanged(op, nodes):
-            # The wrapper keeps a product from fusing with a sum where the full path's does not.
-            return Node(dtype, same.extent, op="same", operands=(same,))
+        if nodes[0].number is True and op in ("where", "and", "or"):
+            result = nodes[0 if op == "or" else 1]
+            return Node(dtype, result.extent, op="settled", operands=(result,))
         return self.operation(op, dtype, nodes)
 
     def _assume(self, condition: Node) -> Node:
@@ -94,21 +100,11 @@ class Graph:
         self.assumed[number] = condition
         return self.constant(True, torch.bool)
 
-    def _unchanged(self, op: str, nodes: tuple[Node, ...]) -> Node | None:
-        """The operand that an operation returns as it is, because an assumption has settled it."""
-        first, *others = nodes
-        if first.number is True:
-            return {"where": others[0], "and": others[0], "or": first}.get(op) if others else None
-        if op == "mul" and others[0].number == 1 and self.short:
-            return first
-        return None
-
     def operation(self, op: str, dtype: torch.dtype, nodes: tuple[Node, ...]) -> Node:
         if (key := (op, dtype, nodes)) not in self.nodes:
             extent = min((node.extent for node in nodes), key=lambda extent: extent.value)
-            self.nodes[key] = Node(
-                dtype, extent, None, op, nodes, depth=max(n.depth for n in nodes)
-            )
+            depth = max(node.depth for node in nodes)
+            self.nodes[key] = Node(dtype, extent, op=op, operands=nodes, depth=depth)
             if all(node.fixed is not None for node in nodes):
                 value = self.compute(self.nodes[key], lambda node: node.fixed)
                 self.nodes[key] = self.fixed(value).handle

@@ -15,15 +15,20 @@ from ..formats.base import Extent, Format, compute_dtype
 from ..formats.bits import finite_size
 from ..formats.blocks import BLOCK
 from ..tensors import pieces
-from ..torch_private import flatten, foreach_copy, unflatten
+from ..torch_private import flatten, foreach_copy, unflatten, without_autocast
 from ..transaction import Work, Write
-from .program import WEIGHT, Job, Program, Send, upload
+from .program import WEIGHT, Job, Program, Send, to_device
 from .torch_ops import TorchOps
 
 
+def can_join(job: Job) -> bool:
+    """torch cannot copy into a list that has an empty or a lazily negated tensor."""
+    return bool(job.tensors[WEIGHT].numel()) and not any(map(Tensor.is_neg, job.tensors.values()))
+
+
 def _blocks_of(rows: Sequence[tuple[int, int]]) -> Tensor:
-    """For each block of some tensors, given their rows: the tensor's index, the block's index in
-    that tensor, the position of its first element among all, and its length.
+    """Given the number and the length of each tensor's rows, four numbers for each block: its
+    tensor's index, its index in that tensor, the position of its first element, and its length.
     """
     counts, lengths = np.array(rows).T
     per_row = -(-lengths // BLOCK)
@@ -44,7 +49,7 @@ class JoinedLaunch:
             self._tensors |= zip(keys, map(list, zip(*views, strict=True)), strict=True)
         weights, device = self._tensors[WEIGHT], first.tensors[WEIGHT].device
         rows = [blocks.rows(w.shape) if program.blocked else (1, w.numel()) for w in weights]
-        self._owner, index, start, length = upload(_blocks_of(rows), device).unsqueeze(-1)
+        self._owner, index, start, length = to_device(_blocks_of(rows), device).unsqueeze(-1)
         # A short block is filled with copies of its last element, which change no extreme.
         lanes = torch.arange(BLOCK, device=device).minimum(length - 1)
         self._positions, self._walk = start + lanes, dither.walk((index * BLOCK + lanes).int())
@@ -60,6 +65,10 @@ class JoinedLaunch:
         return Write(foreach_copy, self._tensors[key], unflatten(joined, self._tensors[key]))
 
     def start(self) -> Work:
+        with without_autocast():  # It would refuse to join tensors of the other 16-bit dtype.
+            return self._step()
+
+    def _step(self) -> Work:
         """All of the step, since no other rank has a say in the peaks."""
         program, count = self._program, len(self._tensors[WEIGHT])
         indices = {

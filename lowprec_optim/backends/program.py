@@ -117,7 +117,7 @@ class Job(NamedTuple):
     coefficients: tuple[float, ...]
 
 
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to a device. Only on CUDA is it safe not to wait for the copy to end."""
     if device.type == "cuda":
         return tensor.to(device, non_blocking=True)
@@ -125,7 +125,7 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def send(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return upload(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
+    return to_device(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 
 Send = Callable[[tuple[float, ...], torch.dtype, torch.device], Tensor]

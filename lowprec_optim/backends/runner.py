@@ -12,7 +12,7 @@ import torch
 from ..errors import is_out_of_memory
 from ..tensors import pieces
 from ..tensors.xla import on_xla
-from .joined import JoinedLaunch
+from .joined import JoinedLaunch, can_join
 from .program import WEIGHT, Job, Launch, Program, Send
 from .torch_ops import TorchLaunch
 
@@ -46,15 +46,14 @@ def _torch_launches(
     # Ranks exchange their peaks job by job, and the sizes of their shards differ.
     alike: dict[object, list[Job]] = {}
     for index, job in enumerate(jobs):
-        apart = sharded or on_xla(weight) or not job.tensors[WEIGHT].numel()
+        apart = sharded or on_xla(weight) or not can_join(job)
         alike.setdefault(index if apart else (job.step, job.coefficients), []).append(job)
     for each in alike.values():
         for run in pieces.runs(each, lambda job: job.tensors[WEIGHT].numel(), pieces.limit(weight)):
-            yield (
-                JoinedLaunch(program, run, send)
-                if run[1:]
-                else TorchLaunch(program, run[0], sharded, send)
-            )
+            if len(run) > 1:
+                yield JoinedLaunch(program, run, send)
+            else:
+                yield TorchLaunch(program, run[0], sharded, send)
 
 
 TORCH = Backend("torch", _torch_launches)

@@ -20,9 +20,11 @@ from .graph import Graph, Node
 from .program import Program
 
 BLOCK_MAX, BLOCK_MIN, TILE_MAX = REDUCTIONS = "block_max", "block_min", "tile_max"
-"""NaN must make a maximum NaN. A value with a sign must do so too, or make the minimum negative."""
+"""The operations that a backend supplies. The checks rely on them to show bad values: a NaN must
+make the maximum NaN, and a negative value must either do so too or make the minimum negative.
+"""
 _BOUNDS = {"lt": 1, "le": 1, "gt": -1, "ge": -1}
-"""The comparisons with an upper and with a lower bound."""
+"""The comparisons with an upper bound have 1, and those with a lower bound -1."""
 _MONOTONIC = ("add", "sub", "mul", "fma", "bitcast")
 
 
@@ -34,13 +36,14 @@ def is_bound(condition: Node) -> bool:
 
 def _strictest(checks: Iterable[Node]) -> list[Node]:
     """Of the constant bounds on one side of one value, the strictest implies the others."""
+    # Within each kind the key is how loose a bound is: first its number, then whether it is closed.
     alike: dict[object, dict[tuple[float, bool], Node]] = defaultdict(dict)
     for check in checks:
         if (side := _BOUNDS.get(check.op)) and (number := check.operands[1].number) is not None:
             alike[check.operands[0], side][side * number, check.op in ("le", "ge")] = check
         else:
             alike[check][0, False] = check
-    return [by_slack[min(by_slack)] for by_slack in alike.values()]
+    return [bounds[min(bounds)] for bounds in alike.values()]
 
 
 class Fixed(NamedTuple):

@@ -3,7 +3,6 @@ collectives. Parameters that have no stage, but need temporaries, step in bundle
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
@@ -23,14 +22,10 @@ from ..gradients.packed import packed_sum_of
 from ..rules.base import Role
 from ..rules.stages import Call, OnWhole, Preview, Stage, Totals, Whole
 from ..tensors import cuts, memory, shards
+from ..torch_private import without_autocast
 from ..transaction import Work
 from . import stacks
 from .param_step import ParamStep
-
-
-def _without_autocast(device: str) -> AbstractContextManager[object]:
-    active = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if active else nullcontext()
 
 
 def _decoded(stored: Tensor, scale: Tensor, fmt: Format, dtype: torch.dtype) -> tuple[Tensor]:
@@ -171,7 +166,7 @@ class Bundle:
         }
         answers, asked = dict.fromkeys(range(len(self._steps))), dict[int, Any]()
         results: dict[int, Mapping[str, Tensor]] = {}
-        with _without_autocast(shards.local(self._steps[0].param).device.type):
+        with without_autocast():
             stages = list(map(stage, self._staged))
             while True:
                 for index in list(answers):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..tensors import pieces
+from ..torch_private import without_autocast
 from . import blocks
 from .base import Extent, Spec, Tensors
 from .blocks import BLOCK
@@ -32,7 +33,8 @@ class Piece(NamedTuple):
         view = view.flatten(1)
         # A short block is filled with copies of its last element, which change no extreme.
         if missing := -view.shape[1] % BLOCK:
-            view = torch.cat([view, view[:, -1:].expand(-1, missing)], dim=1)
+            with without_autocast():  # It would refuse to join tensors of the other 16-bit dtype.
+                view = torch.cat([view, view[:, -1:].expand(-1, missing)], dim=1)
         return view.reshape(-1, BLOCK)
 
     def shaped(self, key: str, result: Tensor) -> Tensor:

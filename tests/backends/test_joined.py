@@ -45,6 +45,17 @@ def test_each_tensor_gets_the_bits_that_it_gets_alone(case, dtype, storage, monk
     assert_same(together, trained(case, dtype, **storage))
 
 
+@pytest.mark.parametrize("shapes", [[(33, 130)], [(33, 130), (40, 130), (5,), (7,)]])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_changes_nothing(shapes, dtype):
+    opt, expected = (
+        FALLBACK.build(lp.AdamW, randn(shapes), torch.bfloat16, moment_dtype="int8") for _ in "ab"
+    )
+    with torch.autocast("cpu", dtype):
+        train(opt, 2)
+    assert_same(opt, train(expected, 2))
+
+
 class Counting(TorchDispatchMode):
     """Counts the operations that a device would have to run."""
 

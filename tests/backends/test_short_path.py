@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import ClassVar
 
 import pytest
 import torch
@@ -54,6 +55,25 @@ def assert_paths_agree(recompiling, *arguments, **options):
 @every_elementwise
 def test_every_optimizer_in_int8(case, recompiling):
     assert_paths_agree(recompiling, case.cls, torch.float32, **case.options, moment_dtype="int8")
+
+
+class Summing(lp.Elementwise):
+    """Its sum has two products to fuse with, of which one is the decoding's."""
+
+    buffers: ClassVar = {"m": "mean"}
+
+    @staticmethod
+    def coefficients(group, step):
+        return {"gain": 0.3}
+
+    @staticmethod
+    def update(w, g, moments, k):
+        m = moments["m"] + k.gain * g
+        return w - m, {"m": m}
+
+
+def test_a_sum_fuses_with_the_same_product_on_both_paths(recompiling):
+    assert_paths_agree(recompiling, Summing, torch.float32, defaults={}, moment_dtype="int8")
 
 
 @pytest.mark.parametrize("moment_dtype", ["int4", "fp16"])

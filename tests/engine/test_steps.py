@@ -245,7 +245,7 @@ def test_lists_of_mixed_dtypes_are_never_copied_at_once():
     assert list(map(len, copies.found)) == [1, 1]
 
 
-@pytest.mark.parametrize(("name", "each"), [("AdamW", 0), ("Adafactor", 11), ("Muon", 2)])
+@pytest.mark.parametrize(("name", "each"), [("AdamW", 0), ("Adafactor", 10), ("Muon", 2)])
 def test_the_tensor_operations_that_one_more_matrix_takes(name, each):
     counts = []
     for matrices in (3, 4):

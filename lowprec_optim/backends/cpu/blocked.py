@@ -46,8 +46,8 @@ def write(chunk: Chunk, tile: Tile, fixed: Fixed, finish: Finish) -> None:
 
 
 def _saves_nothing(check: Node) -> bool:
-    """Comparing each element's float costs as much as what the short path would leave out. It also
-    moves the work on that float out of the last stage.
+    """Comparing each element's float costs as much as what the short path would leave out. And
+    since checks precede the last stage, the weight's division could no longer be put off to it.
     """
     return check.extent is Extent.ELEMENT and check.operands[0].dtype == torch.float32
 

@@ -97,10 +97,10 @@ class TritonEmitter:
     def symbol(self, expression: str, dtype: torch.dtype) -> Any:
         return Symbol(self, self.name(expression), dtype)
 
-    def pinned(self, value: Any) -> Any:
-        """A value that is computed here, once, and packed into whole registers.
+    def opaque(self, value: Any) -> Any:
+        """A copy that the compilers cannot see through, so that it is computed here and packed.
 
-        The compilers would otherwise take a sum apart, compute a block's numbers a second time for
+        They would otherwise take a sum apart, compute a block's numbers a second time for
         their store, or pack codes only just before theirs. All of that costs registers.
         """
         copy = assembly("mov.b32", value.handle, dtype=value.dtype, is_pure=False)

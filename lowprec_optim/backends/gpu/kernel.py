@@ -129,9 +129,9 @@ def _step(chunk: Chunk, fixed: Fixed, offsets: list[Any], short: bool) -> None:
     # Whatever is finished before a reduction frees the registers of its operands.
     for node in sorted([*step.checks, *step.results.values()], key=lambda node: node.depth):
         if node in step.checks:
-            failed = e.pinned(torch.where(tiles.everywhere(holds(node), node.extent), failed, 1))
+            failed = e.opaque(torch.where(tiles.everywhere(holds(node), node.extent), failed, 1))
         else:
-            results[node] = e.pinned(value(node))
+            results[node] = e.opaque(value(node))
     e.line(f"passed = {tiles.nowhere(failed) if step.checks else True}")
     for key, node in step.results.items():
         chunk.store(key, results[node], "passed")

@@ -55,7 +55,7 @@ class FlatTiles:
         """Set `inside`, the mask of the vectors that exist, and each thread's `offset`."""
         e, blocks, vector = self.e, TILE // self.block, self.vector
         block = e.symbol(f"tile * {blocks} + {_indices(blocks, _BLOCK)}", torch.int32)
-        e.line(f"block = {e.pinned(block).handle}")
+        e.line(f"block = {e.opaque(block).handle}")
         self._measure()
         e.line(f"inside = part + thread * {vector} < count")
         e.line(f"index = block * {self.block} + thread * {vector}")
@@ -74,7 +74,7 @@ class FlatTiles:
         """The dither of a stream. Its index counts short blocks as whole."""
         e, indices = self.e, ("begin.to(tl.int32) + index", "part + element")
         thread, within = (dither.walk(e.symbol(index, torch.int32)) for index in indices)
-        return e.pinned(thread + offset) + within
+        return e.opaque(thread + offset) + within
 
     def reduce(self, op: str, sizes: Any) -> Any:
         """One of `REDUCTIONS`."""
@@ -118,12 +118,14 @@ class BlockedTiles(FlatTiles):
         line(f"first_block = (begin // {BLOCK}).to(tl.int32)")
         line("origin = begin - (first_block // per_row).to(tl.int64) * padding")
         line(f"blocks = (size // {BLOCK}).to(tl.int32) - first_block")
+        # A chunk may begin in the middle of a row. These of its blocks complete that row.
         line("in_first_row = per_row - first_block % per_row")
-        # A product and a shift divide the few blocks of a chunk by `per_row` exactly.
+        # `n * inverse >> 16` is `n // per_row` for any n below 256, and a chunk has 64 blocks.
         line("inverse = 65536 // per_row + 1")
 
     def _measure(self) -> None:
         line = self.e.line
+        # These count the rows that end before a block, and by its end. A row's last block is short.
         for name, block in (("rows_before", "block"), ("rows_through", "block + 1")):
             beyond = f"({block} - in_first_row)"
             line(f"{name} = tl.where({beyond} < 0, 0, ({beyond} * inverse >> 16) + 1)")

@@ -85,6 +85,7 @@ _FLOAT = _PLAIN | {
     "div.rn": np.divide,
     "fma.rn": _fma,
     "sqrt.rn": np.sqrt,
+    "sqrt.rn.ftz": lambda a: np.sqrt(_flushed(a)),
     "min.NaN": np.minimum,
     "max.NaN": np.maximum,
     "sqrt.approx.ftz": lambda a: _approximately(np.sqrt, a),
