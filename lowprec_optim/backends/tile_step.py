@@ -5,6 +5,7 @@ that is marked with `usually`, and comes with `checks` of those assumptions. Whe
 both paths give the same bits, so no result depends on which one a tile took.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -106,11 +107,13 @@ class TileStep:
         if not is_bound(condition) or condition.operands[0].dtype != torch.float32:
             return [condition]
         (value, bound), graph = condition.operands, self.graph
+        if bound.number == math.inf:  # A square is finite if its root is.
+            roots = (n for _, n in self._reductions if "sqrt" in n.op and n.operands == (value,))
+            value = next(roots, value)
         most = self._reductions.get((BLOCK_MAX, value)) or self._reductions.get((TILE_MAX, value))
         ends = [most] if most and condition.op in ("lt", "le") else self._ends(value)
-        return [graph.operation(condition.op, torch.bool, (end, bound)) for end in ends] or [
-            condition
-        ]
+        checks = [graph.operation(condition.op, torch.bool, (end, bound)) for end in ends]
+        return checks or [condition]
 
     def _ends(self, value: Node) -> list[Node]:
         """Two numbers for each block between which its values lie, if they are known."""

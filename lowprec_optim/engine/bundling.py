@@ -13,7 +13,7 @@ def _numel_limit(param: Tensor, algorithm: Algorithm) -> int:
         return pieces.limit(param)
     groups = shards.process_groups(param)
     # A CPU has no launches to save, and is slow to get new pages for large temporaries.
-    limit = 2**22 if param.is_cpu and not groups else 2**25
+    limit = 2**21 if param.is_cpu and not groups else 2**25
     for group in groups:
         limit *= group.size()
     return limit

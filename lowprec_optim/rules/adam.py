@@ -51,9 +51,8 @@ def adam(w: Tensor, g: Tensor, moments: Moments, k: Any) -> Update:
         v = moments["moment2_max"].maximum(v)
     # Where v has overflowed, m never moves the weight again. It is stored as 0, because a huge m
     # would set a scale under which all the other elements are rounding noise.
-    root = v.sqrt()
-    m = new["moment1"] = torch.where(usually(root < math.inf), m, m * 0)
-    change = k.rate * (m / (root * k.correction + k.eps))
+    m = new["moment1"] = torch.where(usually(v < math.inf), m, m * 0)
+    change = k.rate * (m / (v.sqrt() * k.correction + k.eps))
     return w - change if k.coupled else descended(w, change, k.decay), new
 
 

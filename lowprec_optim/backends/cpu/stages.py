@@ -30,11 +30,10 @@ class Stages:
     def __init__(self, step: TileStep) -> None:
         self._nodes: list[Node] = []
         """Each after its operands."""
-        self.last = max(
-            *map(self._earliest, step.results.values()),
-            *(self._earliest(check) + (check.extent is Extent.ELEMENT) for check in step.checks),
-            0,
-        )
+        for node in (*step.results.values(), *step.checks):
+            self._collect(node)
+        after_checks = (check.depth + (check.extent is Extent.ELEMENT) for check in step.checks)
+        self.last = max(0, *(node.depth for node in self._nodes), *after_checks)
         self._postpone(step)
         self.shared: dict[int, dict[Node, None]] = defaultdict(dict)
         """For each stage, the per-block nodes that its loop over the elements reads."""
@@ -49,13 +48,13 @@ class Stages:
     def of(self, stage: int, extent: Extent) -> list[Node]:
         return [node for node in self._nodes if node.stage == stage and node.extent is extent]
 
-    def _earliest(self, node: Node) -> int:
+    def _collect(self, node: Node) -> None:
+        """List a node and all that it needs, each at its earliest stage."""
         if node.stage < 0:
-            node.stage = max(map(self._earliest, node.operands), default=0) + (
-                node.op in REDUCTIONS
-            )
+            node.stage = node.depth
+            for operand in node.operands:
+                self._collect(operand)
             self._nodes.append(node)
-        return node.stage
 
     def _postpone(self, step: TileStep) -> None:
         """Compute each element as late as it can be. That spreads the divisions and the tensors'
