@@ -28,7 +28,7 @@ from .peers import print_table, record
 from .workloads import gpt2_small, parameters
 
 CPU = torch.device("cpu")
-FORMATS = ("int8", "fp16", "bf16")
+FORMATS = ("int4", "int8", "fp16", "bf16")
 MODELS = {"sentence-transformers/all-MiniLM-L6-v2": 200, "distilbert/distilgpt2": 60}
 """With the steps of each."""
 LENGTH = 64
