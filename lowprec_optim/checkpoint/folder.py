@@ -52,6 +52,8 @@ _ALLOWED_IN_METADATA = {
     f"{_DCP}.filesystem._StorageInfo": _Fields,
     "torch.Size": lambda sizes: tuple(map(operator.index, sizes)),
     "torch.serialization._get_layout": _Fields,
+    # Python 3.11.2 pickles an enum's member so. The only one here, a memory format, is never read.
+    "builtins.getattr": _Fields,
 }
 
 

@@ -96,6 +96,14 @@ def test_a_folders_metadata_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_folder_opens_whose_enums_were_pickled_by_name(tmp_path):
+    write_folder(optimizer().state_dict(), folder := tmp_path / "saved")
+    expected = lp.inspect(folder).to_records()
+    member = Calls(getattr, dcp.metadata._MEM_FORMAT_ENCODING, "TORCH_CONTIGUOUS_FORMAT")
+    edit_metadata(folder, lambda m: setattr(m, "note", member))
+    assert lp.inspect(folder).to_records() == expected
+
+
 def test_a_folder_reads_no_file_outside_itself(tmp_path):
     def point_outside(metadata):
         for info in metadata.storage_data.values():
