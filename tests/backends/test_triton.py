@@ -12,6 +12,7 @@ import torch
 import lowprec_optim as lp
 from lowprec_optim.backends import runner
 from lowprec_optim.backends.gpu import arithmetic, chunk, emitter, kernel, launch, self_test
+from lowprec_optim.formats.weights import widen
 
 from ..family import BY_NAME, every_optimizer
 from ..helpers import (
@@ -90,7 +91,7 @@ def self_test_with(monkeypatch, op, template, moment_dtype):
     ("op", "template", "sample"),
     [
         ("mul", "tl.where({0} * {1} == {0} * {1}, {0} * {1}, tl.full((), 0, {type}))", "NaN"),
-        ("add", "tl.where(({0} + {1} > 0) & ({0} + {1} < 2e-38), {0} * 0, {0} + {1})", "subnormal"),
+        ("fma", "tl.where(tl.abs({0} * {1} + {2}) < 2e-38, {2} * 0, {0} * {1} + {2})", "subnormal"),
     ],
     ids=["NaN", "subnormal"],
 )
@@ -105,7 +106,7 @@ def test_no_subnormal_reaches_the_root_that_rocm_gets_wrong(monkeypatch):
     self_test_with(monkeypatch, "sqrt", faulty, "fp16")
 
     def unguarded(self, op, value):
-        return self._primitive(op, value).handle
+        return self._primitive(op, value)
 
     monkeypatch.setattr(arithmetic.GpuGraph, "_root", unguarded)
     with pytest.raises(RuntimeError, match="self-test of subnormal"):
@@ -137,6 +138,11 @@ def test_the_self_test_accepts_a_users_rule(moment_dtype):
     assert error(*map(weights, runs)) < 1e-6
 
 
+def masters(opt):
+    """The weights with any extra bits. Without them, a last bit could tip a whole bf16 place."""
+    return flat(widen(p.detach(), opt.state[p].get("weight_low")) for p in params_of(opt))
+
+
 def assert_like_the_reference(case, shapes, dtype=None, **options):
     """Two steps with int8 moments. A last bit may tip a few codes."""
     start, runs = randn(shapes), []
@@ -146,7 +152,7 @@ def assert_like_the_reference(case, shapes, dtype=None, **options):
         step(opt, [grad * torch.logspace(-2, 3, grad.shape[-1]) for grad in randn(shapes, 2)])
         runs.append(opt)
     start = flat(tensor.to(dtype) for tensor in start)
-    assert error(*(weights(opt) - start for opt in runs)) < max(case.rounding, 1e-3)
+    assert error(*(masters(opt) - start for opt in runs)) < max(case.rounding, 1e-3)
     for index in range(len(shapes)):
         ours, expected = (moments(opt, index) for opt in runs)
         for key, values in ours.items():
