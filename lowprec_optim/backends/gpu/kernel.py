@@ -133,6 +133,9 @@ def _step(chunk: Chunk, fixed: Fixed, offsets: list[Any], short: bool) -> None:
         else:
             results[node] = e.opaque(value(node))
     e.line(f"passed = {tiles.nowhere(failed) if step.checks else True}")
+    if program.blocked and not step.checks:
+        # Triton may have every warp load all blocks' numbers. With checks, their sum is a barrier.
+        e.line("tl.debug_barrier()")
     for key, node in step.results.items():
         chunk.store(key, results[node], "passed")
     for fmt, node in step.peaks.items():

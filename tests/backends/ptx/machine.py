@@ -197,6 +197,9 @@ class Instance:
             memory[cell] = np.maximum(old, typed(self._read(source), "s32"))[[thread]].view("u1")
         self._write(target, bits(old, "s32"))
 
+    def _red(self, opcode, address, source):
+        self._atom(opcode, "_", address, source)
+
     def _shfl(self, opcode, target, source, lane, clamp, _):
         assert clamp == "31"
         lanes, threads = self._read(lane).astype(int) % WARP, self._threads
